@@ -15,8 +15,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import durabench
-from durabench.hosts.cache import evict_tree, flush_tree
-from durabench.hosts.children import call_forked
+from durabench.system.linux.cache import evict_tree, flush_tree
+from durabench.system.processes.children import call_forked
 
 LIBRARIES = ("torch.save", "safetensors", "dcp")
 

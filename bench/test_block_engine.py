@@ -7,18 +7,18 @@ from contextlib import closing
 import pytest
 
 from durabench.banks.shapes import bank_spec
-from durabench.faults.block.engine import check_available, power_cuts
-from durabench.faults.saving import Saving
-from durabench.faults.subject import Search
-from durabench.hosts import loops, mounts
-from durabench.hosts.filesystems import make_filesystem, parse_filesystem
-from durabench.hosts.heap import prepare_to_fork_often
-from durabench.hosts.scratch import scratch_folder
+from durabench.engines.block.engine import check_available, power_cuts
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Cell, Outcome
 from durabench.records.sizes import MIB
 from durabench.records.verdicts import Verdict
+from durabench.storage.filesystems import make_filesystem, parse_filesystem
 from durabench.strategies.registry import resolve
+from durabench.subjects.strategy import StrategySubject
+from durabench.subjects.subject import Search
+from durabench.system.linux import loops, mounts
+from durabench.system.processes.heap import prepare_to_fork_often
+from durabench.system.scratch.folders import scratch_folder
 
 pytestmark = pytest.mark.targets
 
@@ -27,7 +27,7 @@ SIZE_BYTES = 4 * MIB
 LEAST_RATIO = 0.25
 
 
-class NeverTheSame(Saving):
+class NeverTheSame(StrategySubject):
     """No verdict can be reused: every state pays for torch's load, the next save and its load."""
 
     def claim(self, output):
@@ -74,7 +74,7 @@ def judged_per_s(subject, scratch):
 
 
 @pytest.mark.parametrize(
-    "saving", [Saving, NeverTheSame], ids=["as-shipped", "loader-on-every-state"]
+    "saving", [StrategySubject, NeverTheSame], ids=["as-shipped", "loader-on-every-state"]
 )
 def test_states_judged_per_second(benchmark, durabench_dirs, saving):
     try:

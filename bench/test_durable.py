@@ -20,9 +20,9 @@ from bench import durable_table as table
 from durabench.banks.bank import Bank
 from durabench.banks.checkpoints import checkpoint_spec
 from durabench.banks.shapes import bank_spec
-from durabench.hosts.children import call_forked
-from durabench.hosts.scratch import scratch_folder
 from durabench.records.sizes import GIB, MIB, format_size
+from durabench.system.processes.children import call_forked
+from durabench.system.scratch.folders import scratch_folder
 
 pytestmark = pytest.mark.targets
 

@@ -9,7 +9,7 @@ import pytest
 from torch.nn import Linear, Sequential
 
 from durabench import FileModelLoader
-from durabench.hosts.scratch import scratch_folder
+from durabench.system.scratch.folders import scratch_folder
 
 SAVES, APART_S = 5, 0.2
 LONGEST_STALL_S, LAST_CALLBACK_S = 0.1, 1.2

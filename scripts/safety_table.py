@@ -17,9 +17,9 @@ from pathlib import Path
 from durabench.cli import app
 from durabench.records.errors import BadInputError
 from durabench.records.verdicts import Fault, Verdict
-from durabench.report.failures import failures
-from durabench.report.grid import Finding, Grid
-from durabench.report.results import load_results
+from durabench.report.analysis.failures import failures
+from durabench.report.analysis.grid import Finding, Grid
+from durabench.report.load.results import load_results
 from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.registry import resolve
 

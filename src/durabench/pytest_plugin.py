@@ -74,8 +74,8 @@ def _crash(
 def _summary(path: Path) -> str:
     from rich.console import Console
 
-    from durabench.report.results import load_results
-    from durabench.report.terminal import recovery_summary
+    from durabench.report.load.results import load_results
+    from durabench.report.render.terminal import recovery_summary
 
     console = Console(width=100, color_system=None)
     with console.capture() as capture:

@@ -13,7 +13,7 @@ import durabench
 from durabench import BackgroundSaver
 from durabench.checkpoint import files
 from durabench.checkpoint.turns import Turns
-from durabench.hosts.children import call_forked
+from durabench.system.processes.children import call_forked
 from tests.checkpoint.states import described, noise
 
 

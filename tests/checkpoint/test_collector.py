@@ -4,7 +4,7 @@ import pytest
 
 import durabench
 from durabench.checkpoint.collector import collector_paused
-from durabench.hosts.children import call_forked
+from durabench.system.processes.children import call_forked
 
 
 def test_a_load_that_fails_leaves_the_collector_on(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from durabench.checkpoint import files, siblings
 from durabench.checkpoint.files import replacing
-from durabench.hosts.children import call_forked
+from durabench.system.processes.children import call_forked
 from tests.checkpoint.watching import watched
 
 

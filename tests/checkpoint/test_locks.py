@@ -12,8 +12,8 @@ import torch
 
 from durabench import FileModelLoader, Saver
 from durabench.checkpoint import locks
-from durabench.hosts.children import call_forked, forked
 from durabench.snapshot import MultiNodeSnapshotManager, SnapshotManager
+from durabench.system.processes.children import call_forked, forked
 
 
 def saver(place):

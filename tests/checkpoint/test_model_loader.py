@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from durabench import DamagedCheckpointError, FileModelLoader, FileModelStorage
-from durabench.hosts.children import call_forked
+from durabench.system.processes.children import call_forked
 from tests.checkpoint.damage import flip
 from tests.checkpoint.watching import watched
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from durabench import DamagedCheckpointError, blobs
-from durabench.hosts.groups import call_group
 from durabench.snapshot import Job, JobRunner, MultiNodeSnapshotManager, SnapshotManager
+from durabench.system.processes.groups import call_group
 from tests.checkpoint.damage import DAMAGE
 from tests.checkpoint.reference_job import TOTALS, add_three, reference_job
 from tests.checkpoint.states import DTYPES, described, random_tensor

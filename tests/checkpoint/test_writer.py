@@ -13,8 +13,8 @@ import torch
 import durabench
 from durabench.checkpoint import memory
 from durabench.checkpoint.writer import save_with_receipt
-from durabench.hosts.cache import cached_pages
-from durabench.hosts.children import call_forked
+from durabench.system.linux.cache import cached_pages
+from durabench.system.processes.children import call_forked
 from tests.checkpoint.states import described, noise
 from tests.checkpoint.watching import watched
 from tests.support.small_mounts import small_tmpfs

@@ -1,12 +1,11 @@
 """Runs a function in a child, and sees or fails each of its calls on a directory."""
 
 import os
-from types import SimpleNamespace
 
 import pytest
 
-from durabench.faults.gate import gated
 from durabench.records.errors import UntestableError
+from durabench.system.syscalls.interceptor import intercepted
 
 
 def watched(directory, function, answer=lambda number, call: 0):
@@ -20,7 +19,7 @@ def watched(directory, function, answer=lambda number, call: 0):
 
     calls = []
     try:
-        with gated(SimpleNamespace(run=run, timeout_s=60), directory) as gate:
+        with intercepted(run, directory, 60) as gate:
             for call in gate.calls():
                 verdict = answer(len(calls), call)
                 calls.append(call)

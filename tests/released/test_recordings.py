@@ -6,7 +6,7 @@ import torch
 
 import durabench
 from durabench.snapshot import MultiNodeSnapshotManager
-from tests.faults.block.subjects import require
+from tests.engines.block.subjects import require
 from tests.support import commands
 
 

@@ -18,7 +18,7 @@ from durabench.records.schema import (
     Trial,
 )
 from durabench.records.sizes import GIB, MIB
-from durabench.report.results import load_results
+from durabench.report.load.results import load_results
 
 DISK = Target(name="disk", filesystem="ext4", mount_options="rw,relatime", device="/dev/vda")
 MEMORY = Target(name="memory", filesystem="tmpfs", volatile=True)

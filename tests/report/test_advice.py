@@ -2,9 +2,9 @@ import pytest
 
 from durabench.records.schema import Outcome
 from durabench.records.verdicts import Verdict
-from durabench.report.advice import Advice
-from durabench.report.grid import Grid
-from durabench.report.results import load_results
+from durabench.report.analysis.advice import Advice
+from durabench.report.analysis.grid import Grid
+from durabench.report.load.results import load_results
 from tests.report.canned import (
     DISK,
     MEMORY,

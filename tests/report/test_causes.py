@@ -1,7 +1,7 @@
 import pytest
 
 from durabench.records.schema import Outcome
-from durabench.report.causes import likely_cause
+from durabench.report.analysis.causes import likely_cause
 from tests.report.canned import OVERWRITING, cell, events, saves
 
 WRITE = ("open tmp", "write tmp")

@@ -1,6 +1,6 @@
 import pytest
 
-from durabench.report.cautions import cautions
+from durabench.report.sections.warnings import cautions
 from tests.report.canned import DISK, MEMORY, baselines, loaded, search, timings, typical
 
 

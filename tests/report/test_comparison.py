@@ -2,11 +2,11 @@ import pytest
 
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Machine
-from durabench.report.checks import check, parse_slowdown
-from durabench.report.comparison import compare
-from durabench.report.differences import comparison_sections
-from durabench.report.markdown import as_markdown
-from durabench.report.results import load_results
+from durabench.report.analysis.checks import check, parse_slowdown
+from durabench.report.analysis.comparison import compare
+from durabench.report.load.results import load_results
+from durabench.report.render.markdown import as_markdown
+from durabench.report.sections.comparison import comparison_sections
 from tests.report.canned import DISK, MEMORY, crashed, image, search, timings, typical, write
 
 NFS = DISK.model_copy(update={"name": "shared", "filesystem": "nfs4"})

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from durabench.report.goodput import Job, best_interval_s, daly_interval_s, goodput
+from durabench.report.analysis.goodput import TrainingJob, best_interval_s, daly_interval_s, goodput
 
-JOB = Job(mtbf_s=11_135, restart_s=300)
+JOB = TrainingJob(mtbf_s=11_135, restart_s=300)
 
 
 @pytest.mark.parametrize(
@@ -22,11 +22,11 @@ def test_saves_never_overlap():
 
 def test_extremes_stay_between_none_and_all():
     assert goodput(best_interval_s(1e9, 0, JOB), 1e9, 0, JOB) == 0
-    assert goodput(best_interval_s(0, 0, JOB), 0, 0, Job(restart_s=0)) == 1
+    assert goodput(best_interval_s(0, 0, JOB), 0, 0, TrainingJob(restart_s=0)) == 1
 
 
 def test_the_lag_costs_what_it_does_in_a_simulated_job():
-    job, interval_s, stall_s, lag_s = Job(mtbf_s=1000, restart_s=50), 200, 10, 150
+    job, interval_s, stall_s, lag_s = TrainingJob(mtbf_s=1000, restart_s=50), 200, 10, 150
     generator = random.Random(0)
     lives_s = [generator.expovariate(1 / job.mtbf_s) for _ in range(100_000)]
     saves = sum(

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from durabench.report.html import html_page
+from durabench.report.render.html import html_page
 from tests.report.canned import awkward, crowded, loaded, typical
 
 CHROMIUM = next(

@@ -1,6 +1,6 @@
 from xml.etree import ElementTree
 
-from durabench.report.junit import junit_xml
+from durabench.report.render.junit import junit_xml
 from tests.report.canned import DISK, awkward, crashed, loaded
 
 

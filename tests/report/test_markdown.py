@@ -1,6 +1,6 @@
 from markdown_it import MarkdownIt
 
-from durabench.report.markdown import markdown_page
+from durabench.report.render.markdown import markdown_page
 from durabench.report.wording import printable
 from tests.report.canned import AWKWARD, awkward, loaded, typical
 

@@ -1,8 +1,8 @@
 from xml.etree import ElementTree
 
 from durabench.records.sizes import GIB
-from durabench.report.advice import Advice
-from durabench.report.plots.galleries import comparison_galleries, trend_galleries
+from durabench.report.analysis.advice import Advice
+from durabench.report.render.plots.galleries import comparison_galleries, trend_galleries
 from tests.report.canned import DISK, MEMORY, baselines, loaded, timings, typical
 
 

@@ -3,9 +3,9 @@ import pytest
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Machine
 from durabench.records.sizes import GIB
-from durabench.report.advice import Advice
-from durabench.report.results import load_results
-from durabench.report.speeds import races
+from durabench.report.analysis.advice import Advice
+from durabench.report.analysis.timings import races
+from durabench.report.load.results import load_results
 from tests.report.canned import DISK, MEMORY, crashed, timings, typical, write
 
 

@@ -4,9 +4,9 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from durabench.hosts.groups import call_group
-from durabench.report.grid import Row
-from durabench.report.snippets import snippet
+from durabench.report.analysis.grid import Row
+from durabench.report.sections.snippets import snippet
+from durabench.system.processes.groups import call_group
 
 
 def pasted(strategy, format="torch", ranks=1, **names):

@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from durabench.report.tables import as_csv, outcomes_table, timings_table
+from durabench.report.render.tables import as_csv, outcomes_table, timings_table
 from tests.report.canned import AWKWARD, DISK, awkward, control, loaded, search, timings
 
 TIMING_COLUMNS = (

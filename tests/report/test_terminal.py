@@ -5,9 +5,9 @@ import pytest
 
 from durabench.records.schema import BankFacts
 from durabench.records.sizes import GIB
-from durabench.report.goodput import Job
-from durabench.report.results import load_results
-from durabench.report.terminal import recovery_summary, summary
+from durabench.report.analysis.goodput import TrainingJob
+from durabench.report.load.results import load_results
+from durabench.report.render.terminal import recovery_summary, summary
 from tests.report.canned import (
     DISK,
     MEMORY,
@@ -55,7 +55,7 @@ def test_the_answers(tmp_path):
 
 def test_the_projection_scales_to_the_users_job(tmp_path):
     results = loaded(tmp_path, [DISK, *timings("durable", 1), *crashed("durable")])
-    text = words(printed(summary(results, Job(checkpoint_bytes=120 * GIB))))
+    text = words(printed(summary(results, TrainingJob(checkpoint_bytes=120 * GIB))))
     assert "durable 120 GiB 60.0 s 18.6 min 87.6%" in text
 
 

@@ -1,7 +1,7 @@
 from durabench.records.schema import Outcome, Trial
-from durabench.report.failures import failures
-from durabench.report.grid import Grid
-from durabench.report.timelines import timeline
+from durabench.report.analysis.failures import failures
+from durabench.report.analysis.grid import Grid
+from durabench.report.sections.timelines import timeline
 from tests.report.canned import DISK, cell, events, loaded, search
 
 

@@ -18,7 +18,7 @@ from durabench.records.errors import BadInputError
 from durabench.records.result_reader import read_result
 from durabench.records.schema import Outcome
 from durabench.records.verdicts import Verdict
-from tests.faults.block.subjects import left_behind, require
+from tests.engines.block.subjects import left_behind, require
 
 SETUP = "echo old > {dir}/f"
 UNSAFE = "echo new > {dir}/t && sync {dir}/t && mv {dir}/t '{dir}/f' && echo saved"
@@ -144,15 +144,15 @@ def test_a_run_that_writes_nothing_is_untested(here):
 
 
 def test_an_explicit_filesystem_never_falls_back(here, monkeypatch):
-    monkeypatch.setattr("durabench.hosts.filesystems.shutil.which", lambda name: None)
+    monkeypatch.setattr("durabench.storage.filesystems.shutil.which", lambda name: None)
     words = ("audit", "--run", SAFE, "--check", CHECK, "--fs=xfs", "--out", "r.jsonl")
     assert durabench(*words) == 3
     assert [(o.engine, o.verdict) for o in outcomes(here)] == [("block", Verdict.UNTESTED)]
 
 
 def test_a_check_that_hangs_on_a_state_fails_it(here, monkeypatch):
-    monkeypatch.setattr("durabench.faults.program._LEAST_CHECK_S", 0.5)
-    monkeypatch.setattr("durabench.faults.program._CHECK_PATIENCE", 1)
+    monkeypatch.setattr("durabench.subjects.program._LEAST_CHECK_S", 0.5)
+    monkeypatch.setattr("durabench.subjects.program._CHECK_PATIENCE", 1)
     assert audit(UNSAFE, "--fs", "ext4", "--max-states", "1", check=f"{CHECK} || sleep 60") == 1
     assert "still running" in outcomes(here)[0].detail
 

@@ -5,11 +5,11 @@ import pytest
 from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.shapes import bank_spec
-from durabench.hosts.cache import disk_usage_bytes
-from durabench.hosts.children import call_forked
 from durabench.strategies.contract import wait_for_acknowledgement
 from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.registry import NAMED, resolve
+from durabench.system.linux.cache import disk_usage_bytes
+from durabench.system.processes.children import call_forked
 
 BANK = bank_spec("mixed", 1 << 20)
 

@@ -7,13 +7,13 @@ import torch
 from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.shapes import bank_spec
-from durabench.faults.gate import gated
-from durabench.faults.saving import Saving, save_step
-from durabench.hosts.children import call_forked
 from durabench.records.errors import BadInputError
 from durabench.strategies.formats import FORMATS
 from durabench.strategies.grammar import PLACEMENTS
 from durabench.strategies.registry import resolve
+from durabench.subjects.strategy import StrategySubject, save_step
+from durabench.system.processes.children import call_forked
+from durabench.system.syscalls.interceptor import intercepted
 
 BANK = bank_spec("mixed", 16 * 1024)
 RECIPES = [
@@ -62,10 +62,10 @@ def test_every_recipe_resumes_from_its_last_step_and_rotates(tmp_path, format_na
     ],
 )
 def test_the_calls_come_in_the_documented_order(tmp_path, name, expected):
-    subject = Saving(resolve(name), BANK, steps=2)
+    subject = StrategySubject(resolve(name), BANK, steps=2)
     subject.prepare(tmp_path)
     seen = []
-    with gated(subject, tmp_path) as gate:
+    with intercepted(subject.run, tmp_path, subject.timeout_s) as gate:
         for call in gate.calls():
             if b"begin 2" in gate.output and call.action != "close":
                 seen.append(f"{call.action} {call.paths[0].removeprefix('step-00000')}")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from durabench.hosts.leftovers import release_under
+from durabench.system.scratch.leftovers import release_under
 
 _STAT_FIELDS = ("st_mode", "st_nlink", "st_size", "st_blocks", "st_uid", "st_gid")
 _STATVFS_FIELDS = ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_namemax")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from durabench.hosts.children import call_forked
+from durabench.system.processes.children import call_forked
 
 _NOBODY = 65534
 

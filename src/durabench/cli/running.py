@@ -10,11 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from durabench.cli.progress import bars
-from durabench.hosts.teams import Team
 from durabench.records.result_writer import check_result_path, default_result_path
 from durabench.runs.execution import execute, follow, started, status_of
 from durabench.runs.outline import outline
 from durabench.runs.plan import Plan
+from durabench.system.processes.teams import Team
 
 _INTERRUPTED = 130
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import typer
 from rich.console import Console
 
-from durabench.report.junit import junit_xml
-from durabench.report.outputs import check_outputs, write_outputs
-from durabench.report.results import load_results
-from durabench.report.terminal import recovery_summary
+from durabench.report.load.results import load_results
+from durabench.report.render.junit import junit_xml
+from durabench.report.render.outputs import check_outputs, write_outputs
+from durabench.report.render.terminal import recovery_summary
 
 
 def report_verdicts(path: Path, junit: Path | None) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from durabench.records.verdicts import Engine, Fault, Verdict
+from durabench.records.verdicts import EngineName, Fault, Verdict
 
 FORMAT_NAME: Final = "durabench"
 FORMAT_VERSION: Final = 1
@@ -43,6 +43,21 @@ class BankFacts(_Model):
     scale: float | None = None
 
 
+class StrategyFacts(_Model):
+    """What is known of a strategy before it runs."""
+
+    name: str
+    format: str
+    #: It is built in, flushes all that it must, and durabench's own tests hold it to the model.
+    proven: bool = False
+    #: Its loader may open a file that is still being written, because no rename or marker hides it.
+    exposes_unfinished_files: bool = False
+    #: Its loader checks the data against checksums, and so notices a block that never arrived.
+    loader_verifies: bool = False
+    #: The Python code that was timed and crashed, for the user to paste. Empty if there is none.
+    source: str = ""
+
+
 class Run(_Model):
     """The first record of every file."""
 
@@ -59,6 +74,7 @@ class Run(_Model):
     rounds: Count = 0
     bank: BankFacts | None = None
     machine: Machine = Machine()
+    strategies: list[StrategyFacts] = []
 
 
 class Target(_Model):
@@ -75,6 +91,8 @@ class Target(_Model):
     volatile: bool = False
     #: A scratch filesystem in an image file, which proves nothing about a drive.
     image: bool = False
+    #: Whether the filesystem keeps a journal, or ``None`` if that is unknown or does not apply.
+    journal: bool | None = None
 
 
 class Cell(_Model):
@@ -134,7 +152,7 @@ class Outcome(Cell):
     #: Unique within a file, which gives it out when the record is appended.
     id: str = ""
     fault: Fault
-    engine: Engine
+    engine: EngineName
     verdict: Verdict
     acked_step: int | None = None
     loaded_step: int | None = None
@@ -169,7 +187,7 @@ class Trial(Cell):
     kind: Literal["trial"] = "trial"
     id: str
     fault: Fault
-    engine: Engine
+    engine: EngineName
     #: What else the engine did meanwhile, such as forcing journal commits.
     schedule: str = ""
     states_tried: Count

@@ -11,7 +11,7 @@ class Fault(StrEnum):
     POWER_CUT = "power-cut"
 
 
-class Engine(StrEnum):
+class EngineName(StrEnum):
     LIVE = "live"
     BLOCK = "block"
     MODEL = "model"

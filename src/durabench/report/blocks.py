@@ -40,7 +40,7 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Entry:
+class TableEntry:
     """A cell of a table."""
 
     text: str
@@ -52,14 +52,16 @@ class Entry:
 @dataclass(frozen=True)
 class Table:
     headers: list[str]
-    rows: list[list[str | Entry]]
+    rows: list[list[str | TableEntry]]
     caption: str = ""
     #: The columns that hold figures, which are set to the right.
     figures: range = range(0)
 
     @property
-    def entries(self) -> list[list[Entry]]:
-        return [[c if isinstance(c, Entry) else Entry(c) for c in row] for row in self.rows]
+    def entries(self) -> list[list[TableEntry]]:
+        return [
+            [c if isinstance(c, TableEntry) else TableEntry(c) for c in row] for row in self.rows
+        ]
 
 
 Block = Line | Bullets | Code | Table

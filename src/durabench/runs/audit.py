@@ -8,20 +8,20 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from durabench.faults.program import PLAIN_PATH, Program
-from durabench.faults.subject import Budget, Judgement, Search
-from durabench.hosts.cache import disk_usage_bytes
-from durabench.hosts.filesystems import parse_filesystem
-from durabench.hosts.machine import describe_machine
-from durabench.hosts.scratch import clear_leftovers, scratch_folder
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.result_writer import check_result_path, now, recordings_of, result_file
 from durabench.records.schema import Cell, Note, Outcome, Record, Run
 from durabench.records.sizes import parse_duration
-from durabench.records.verdicts import Engine, Fault, Verdict, exit_status
+from durabench.records.verdicts import EngineName, Fault, Verdict, exit_status
 from durabench.runs import engines
 from durabench.runs.places import Place, find_places
 from durabench.runs.session import Watcher
+from durabench.storage.filesystems import parse_filesystem
+from durabench.subjects.program import PLAIN_PATH, Program
+from durabench.subjects.subject import Budget, Judgement, Search
+from durabench.system.linux.cache import disk_usage_bytes
+from durabench.system.machine import describe_machine
+from durabench.system.scratch.folders import clear_leftovers, scratch_folder
 
 _BLOCK_BUDGET_S = 60.0
 _BLIND_CHECK = Note(
@@ -81,8 +81,8 @@ def audit(request: Audit, path: Path, watcher: Watcher) -> int:
     return exit_status(verdicts)
 
 
-def _check(request: Audit, engine: Engine | None, limit_s: float) -> None:
-    if engine is Engine.LIVE:
+def _check(request: Audit, engine: EngineName | None, limit_s: float) -> None:
+    if engine is EngineName.LIVE:
         raise BadInputError(
             "audit cuts the power, which live cannot. Choose --engine block or model."
         )
@@ -97,7 +97,7 @@ def _check(request: Audit, engine: Engine | None, limit_s: float) -> None:
             )
     if not limit_s:
         raise BadInputError("Every wait has a bound, so --timeout cannot be 0. Try --timeout 10m.")
-    _budget(request, Engine.BLOCK)
+    _budget(request, EngineName.BLOCK)
 
 
 def _check_placeholders(flag: str, command: str) -> None:
@@ -110,11 +110,11 @@ def _check_placeholders(flag: str, command: str) -> None:
             )
 
 
-def _budget(request: Audit, engine: Engine) -> Budget:
+def _budget(request: Audit, engine: EngineName) -> Budget:
     if request.budget is not None:
         return Budget.chosen(request.max_states, request.budget)
     # With no budget, the model picks a number of states that suits the run.
-    timed = engine is Engine.BLOCK and not request.max_states
+    timed = engine is EngineName.BLOCK and not request.max_states
     return Budget(request.max_states, _BLOCK_BUDGET_S if timed else None)
 
 
@@ -157,7 +157,7 @@ def _rehearse(program: Program, place: Place) -> _Rehearsal:
 class _Cuts:
     request: Audit
     place: Place
-    engine: Engine | None
+    engine: EngineName | None
     rehearsal: _Rehearsal
 
     def records(

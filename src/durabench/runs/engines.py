@@ -3,25 +3,25 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from durabench.faults.block import engine as block
-from durabench.faults.live.io_errors import every_error
-from durabench.faults.live.kills import every_kill
-from durabench.faults.model import engine as model
-from durabench.faults.subject import Findings, Search
-from durabench.hosts.filesystems import FilesystemSpec, like_target, unlike_target
-from durabench.hosts.scratch import scratch_folder
-from durabench.hosts.targets import free_bytes
+from durabench.engines.block import engine as block
+from durabench.engines.live.io_errors import every_error
+from durabench.engines.live.kills import every_kill
+from durabench.engines.model import engine as model
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.names import choose
 from durabench.records.schema import Note
 from durabench.records.sizes import MIB, format_size
-from durabench.records.verdicts import Engine, Fault
+from durabench.records.verdicts import EngineName, Fault
 from durabench.runs.places import Place
+from durabench.storage.facts import free_bytes
+from durabench.storage.filesystems import FilesystemSpec, like_target, unlike_target
+from durabench.subjects.subject import Findings, Search
+from durabench.system.scratch.folders import scratch_folder
 
 FAULTS_OF = {
-    Engine.LIVE: (Fault.KILL, Fault.IO_ERROR),
-    Engine.BLOCK: (Fault.POWER_CUT,),
-    Engine.MODEL: (Fault.KILL, Fault.POWER_CUT),
+    EngineName.LIVE: (Fault.KILL, Fault.IO_ERROR),
+    EngineName.BLOCK: (Fault.POWER_CUT,),
+    EngineName.MODEL: (Fault.KILL, Fault.POWER_CUT),
 }
 _MODEL_EXTRA_BYTES = 64 * MIB
 
@@ -30,15 +30,15 @@ _MODEL_EXTRA_BYTES = 64 * MIB
 class Way:
     """One engine's search for one fault."""
 
-    engine: Engine
+    engine: EngineName
     findings: Callable[[Search], Findings]
     #: It adds to another engine's states, so being unable to run leaves nothing untested.
     extra: bool = False
 
 
-def parse_engine(text: str | None, with_filesystems: bool) -> Engine | None:
-    engine = None if text is None else Engine(choose("engine", text, FAULTS_OF))
-    if with_filesystems and engine not in (None, Engine.BLOCK):
+def parse_engine(text: str | None, with_filesystems: bool) -> EngineName | None:
+    engine = None if text is None else EngineName(choose("engine", text, FAULTS_OF))
+    if with_filesystems and engine not in (None, EngineName.BLOCK):
         raise BadInputError(f"--fs needs the block engine. Drop --fs, or --engine {engine}.")
     return engine
 
@@ -57,7 +57,7 @@ def can_mount(image: Place) -> bool:
 
 def ways(
     fault: Fault,
-    chosen: Engine | None,
+    chosen: EngineName | None,
     place: Place,
     size_bytes: int,
     say: Callable[[Note], None],
@@ -69,19 +69,19 @@ def ways(
         reason = f"The {chosen} engine cannot make a {fault}."
         return [_unable(chosen, UntestableError(reason, f"Drop --engine, or choose {able}."))]
     if fault is Fault.IO_ERROR:
-        return [Way(Engine.LIVE, every_error)]
+        return [Way(EngineName.LIVE, every_error)]
     if fault is Fault.POWER_CUT:
         way = _power_cuts(chosen, place, size_bytes, say)
-        unasked = way.engine is Engine.BLOCK and not (chosen or place.filesystem)
+        unasked = way.engine is EngineName.BLOCK and not (chosen or place.filesystem)
         if unproved and unasked and _model_can_add(size_bytes):
-            return [way, Way(Engine.MODEL, model.power_cuts, extra=True)]
+            return [way, Way(EngineName.MODEL, model.power_cuts, extra=True)]
         return [way]
-    if chosen is Engine.MODEL:
-        return [Way(Engine.MODEL, model.kills)]
-    live = Way(Engine.LIVE, every_kill)
+    if chosen is EngineName.MODEL:
+        return [Way(EngineName.MODEL, model.kills)]
+    live = Way(EngineName.LIVE, every_kill)
     if chosen or not _model_can_add(size_bytes):
         return [live]
-    return [live, Way(Engine.MODEL, model.kills, extra=True)]
+    return [live, Way(EngineName.MODEL, model.kills, extra=True)]
 
 
 def _model_can_add(size_bytes: int) -> bool:
@@ -89,27 +89,27 @@ def _model_can_add(size_bytes: int) -> bool:
 
 
 def _power_cuts(
-    chosen: Engine | None, place: Place, size_bytes: int, say: Callable[[Note], None]
+    chosen: EngineName | None, place: Place, size_bytes: int, say: Callable[[Note], None]
 ) -> Way:
-    if chosen is Engine.MODEL:
-        return Way(Engine.MODEL, model.power_cuts)
+    if chosen is EngineName.MODEL:
+        return Way(EngineName.MODEL, model.power_cuts)
     try:
         filesystem = place.filesystem or _like(place, size_bytes)
         block.check_available(filesystem)
     except UntestableError as error:
         if chosen or place.filesystem:
-            return _unable(Engine.BLOCK, error)
+            return _unable(EngineName.BLOCK, error)
         if lack := _lack(model.check_available):
             both = UntestableError(
                 f"{error.reason} {lack.reason}", f"{lack.remedy} Or: {error.remedy}"
             )
-            return _unable(Engine.MODEL, both)
+            return _unable(EngineName.MODEL, both)
         message = f"Power cuts on {place.target.name} come from the model. {error.reason}"
         say(Note(message=message, remedy=error.remedy))
-        return Way(Engine.MODEL, model.power_cuts)
+        return Way(EngineName.MODEL, model.power_cuts)
     for note in [] if place.filesystem else unlike_target(place.target):
         say(note)
-    return Way(Engine.BLOCK, lambda search: block.power_cuts(search, filesystem))
+    return Way(EngineName.BLOCK, lambda search: block.power_cuts(search, filesystem))
 
 
 def _like(place: Place, size_bytes: int) -> FilesystemSpec:
@@ -144,7 +144,7 @@ def _lack(check: Callable[[], None]) -> UntestableError | None:
     return None
 
 
-def _unable(engine: Engine, error: UntestableError) -> Way:
+def _unable(engine: EngineName, error: UntestableError) -> Way:
     def findings(search: Search) -> Findings:
         raise error
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from durabench.hosts.machine import describe_machine
-from durabench.hosts.teams import Team, local_team
 from durabench.records.result_writer import now, recordings_of, result_file
 from durabench.records.schema import Run
 from durabench.records.verdicts import Fault, Verdict, exit_status
@@ -17,6 +15,8 @@ from durabench.runs.places import Place
 from durabench.runs.plan import Plan
 from durabench.runs.recovery import Entrant
 from durabench.runs.session import Session, Unwatched, Watcher
+from durabench.system.machine import describe_machine
+from durabench.system.processes.teams import Team, local_team
 from durabench.timing.order import interleaved
 
 _Task = tuple[str, Callable[[], object]]
@@ -32,6 +32,7 @@ def header(plan: Plan) -> Run:
         seed=plan.seed,
         rounds=plan.rounds,
         bank=plan.bank.facts(),
+        strategies=[strategy.facts() for strategy in plan.strategies],
         machine=describe_machine(sorted(libraries)),
     )
 

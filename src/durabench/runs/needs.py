@@ -1,14 +1,14 @@
 """The memory, disk and time that a plan needs, and whether this machine has them."""
 
-from durabench.faults.block.engine import disk_needed_bytes
-from durabench.hosts.images import image_bytes
-from durabench.hosts.machine import available_memory_bytes
-from durabench.hosts.targets import free_bytes
+from durabench.engines.block.engine import disk_needed_bytes
 from durabench.records.sizes import MIB, TIB, format_size
 from durabench.records.verdicts import Fault
 from durabench.runs.places import Place
 from durabench.runs.plan import Plan
+from durabench.storage.facts import free_bytes
+from durabench.storage.images import image_bytes
 from durabench.strategies.contract import StrategySpec
+from durabench.system.machine import available_memory_bytes
 
 #: What the estimate of time supposes for a save or a load.
 ASSUMED_BYTES_PER_S = 0.7e9

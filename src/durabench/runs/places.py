@@ -5,18 +5,18 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from durabench.hosts.abilities import refused_calls
-from durabench.hosts.cache import evict_tree, flush_tree
-from durabench.hosts.filesystems import FilesystemSpec
-from durabench.hosts.images import evict_image, image_target
-from durabench.hosts.scratch import scratch_folder
-from durabench.hosts.targets import check_directory, describe_target
-from durabench.hosts.teams import Team
 from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
 from durabench.records.schema import Cell, Target
+from durabench.storage.abilities import refused_calls
+from durabench.storage.facts import check_directory, describe_target
+from durabench.storage.filesystems import FilesystemSpec
+from durabench.storage.images import evict_image, image_target
 from durabench.strategies.contract import StrategySpec
 from durabench.strategies.sharded import SHARED
+from durabench.system.linux.cache import evict_tree, flush_tree
+from durabench.system.processes.teams import Team
+from durabench.system.scratch.folders import scratch_folder
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from durabench.banks.spec import BankSpec
-from durabench.faults.subject import Budget
-from durabench.hosts.children import time_limit_s
 from durabench.records.schema import Note
-from durabench.records.verdicts import Engine, Fault
+from durabench.records.verdicts import EngineName, Fault
 from durabench.runs.places import Place
 from durabench.strategies.contract import StrategySpec
+from durabench.subjects.subject import Budget
+from durabench.system.processes.children import time_limit_s
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Plan:
     rounds: int = 0
     kills: int = 0
     #: The one engine to use, if the user chose.
-    engine: Engine | None = None
+    engine: EngineName | None = None
     #: The names of the strategies that also save without a pause, for ``sustain_s``.
     sustained: frozenset[str] = frozenset()
     sustain_s: float = 0

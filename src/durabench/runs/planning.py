@@ -9,12 +9,6 @@ from pathlib import Path
 from durabench.banks.checkpoints import checkpoint_spec
 from durabench.banks.shapes import bank_spec, full_size_bytes
 from durabench.banks.spec import BankSpec
-from durabench.faults.subject import Budget
-from durabench.hosts.children import ChildError, call_forked
-from durabench.hosts.filesystems import parse_filesystem
-from durabench.hosts.scratch import clear_leftovers
-from durabench.hosts.targets import warnings
-from durabench.hosts.teams import Team
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Note
 from durabench.records.sizes import GIB, format_size, parse_duration, parse_size
@@ -23,10 +17,16 @@ from durabench.runs import engines, needs
 from durabench.runs.places import Place, as_seen_by, directories_of, find_places
 from durabench.runs.plan import Plan
 from durabench.runs.workloads import ALL_FAULTS, Workload, load_workload, parse_fault
+from durabench.storage.facts import warnings
+from durabench.storage.filesystems import parse_filesystem
 from durabench.strategies.contract import StrategySpec
 from durabench.strategies.registry import resolve
 from durabench.strategies.sharded import over_ranks
 from durabench.strategies.user import check_class
+from durabench.subjects.subject import Budget
+from durabench.system.processes.children import ChildError, call_forked
+from durabench.system.processes.teams import Team
+from durabench.system.scratch.folders import clear_leftovers
 
 _DEFAULT_SIZE_BYTES = 2 * GIB
 _CRASH_SHAPE = "mixed"

@@ -6,24 +6,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from durabench.banks.shapes import bank_spec
-from durabench.faults.first_save import FirstSave
-from durabench.faults.judge import without_path
-from durabench.faults.live.control import CONTROL_STEPS, control_run, unsupported
-from durabench.faults.live.kills import sampled_kills
-from durabench.faults.saving import Saving
-from durabench.faults.subject import Budget, Judgement, Search
-from durabench.hosts.children import ChildError
-from durabench.hosts.heap import prepare_to_fork_often
-from durabench.hosts.scratch import scratch_folder
+from durabench.engines.live.control import CONTROL_STEPS, control_run, unsupported
+from durabench.engines.live.kills import sampled_kills
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Note, Outcome
 from durabench.records.sizes import MIB
-from durabench.records.verdicts import Engine, Fault, Verdict
+from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.runs.engines import Way, ways
 from durabench.runs.needs import room_bytes
 from durabench.runs.places import Place
 from durabench.runs.session import Session
 from durabench.strategies.contract import StrategySpec
+from durabench.subjects.first_save import FirstSave
+from durabench.subjects.judge import without_path
+from durabench.subjects.strategy import StrategySubject
+from durabench.subjects.subject import Budget, Judgement, Search
+from durabench.system.processes.children import ChildError
+from durabench.system.processes.heap import prepare_to_fork_often
+from durabench.system.scratch.folders import scratch_folder
 
 _CONTROL_BYTES = 4 * MIB
 _FIRST_SAVE_STATES = 8
@@ -49,11 +49,11 @@ def control(session: Session, place: Place, strategy: StrategySpec) -> Entrant:
     bank = plan.crash_bank
     if bank.size_bytes > _CONTROL_BYTES:
         bank = bank_spec(bank.shape, _CONTROL_BYTES, bank.seed)
-    subject = Saving(strategy, bank, CONTROL_STEPS, plan.timeout_s, place.hosts)
+    subject = StrategySubject(strategy, bank, CONTROL_STEPS, plan.timeout_s, place.hosts)
     if calls := sorted(strategy.needs & place.refused.keys()):
         barred = unsupported(calls[0], place.refused[calls[0]])
         session.record(
-            _search(session, place, subject, Path()).outcome(Fault.NONE, Engine.LIVE, barred)
+            _search(session, place, subject, Path()).outcome(Fault.NONE, EngineName.LIVE, barred)
         )
         return Entrant(place, strategy, 0, barred)
     with place.fresh(2 * CONTROL_STEPS * bank.size_bytes) as scratch:
@@ -74,8 +74,8 @@ def control(session: Session, place: Place, strategy: StrategySpec) -> Entrant:
 
 def kill_at_full_size(session: Session, entrant: Entrant) -> None:
     plan = session.plan
-    subject = Saving(entrant.strategy, plan.bank, 1, plan.timeout_s, entrant.place.hosts)
-    way = Way(Engine.LIVE, lambda search: sampled_kills(search, plan.kills, step=1))
+    subject = StrategySubject(entrant.strategy, plan.bank, 1, plan.timeout_s, entrant.place.hosts)
+    way = Way(EngineName.LIVE, lambda search: sampled_kills(search, plan.kills, step=1))
     _follow(session, entrant, subject, Fault.KILL, way, Budget())
 
 
@@ -87,8 +87,10 @@ def crash(session: Session, entrant: Entrant, fault: Fault) -> None:
     found = ways(fault, plan.engine, place, bank.size_bytes, session.record, unproved)
     seen: set[Verdict] = set()
     for way in found:
-        staggered = unproved and way.engine is not Engine.LIVE
-        subject = Saving(entrant.strategy, bank, entrant.steps, *terms, staggered=staggered)
+        staggered = unproved and way.engine is not EngineName.LIVE
+        subject = StrategySubject(
+            entrant.strategy, bank, entrant.steps, *terms, staggered=staggered
+        )
         seen |= _follow(session, entrant, subject, fault, way, plan.budget)
         # The further power cuts are there to doubt a pass.
         if fault is Fault.POWER_CUT and seen != {Verdict.INTACT}:
@@ -100,7 +102,11 @@ def crash(session: Session, entrant: Entrant, fault: Fault) -> None:
 
 
 def _search(
-    session: Session, place: Place, subject: Saving, scratch: Path, budget: Budget | None = None
+    session: Session,
+    place: Place,
+    subject: StrategySubject,
+    scratch: Path,
+    budget: Budget | None = None,
 ) -> Search:
     return Search(
         subject,
@@ -115,7 +121,7 @@ def _search(
 
 
 @contextmanager
-def _scratch(place: Place, subject: Saving, fault: Fault) -> Iterator[Path]:
+def _scratch(place: Place, subject: StrategySubject, fault: Fault) -> Iterator[Path]:
     if fault is Fault.POWER_CUT:
         # The engine makes its own filesystem.
         with scratch_folder(place.directory) as scratch:
@@ -131,7 +137,12 @@ def _scratch(place: Place, subject: Saving, fault: Fault) -> Iterator[Path]:
 
 
 def _follow(
-    session: Session, entrant: Entrant, subject: Saving, fault: Fault, way: Way, budget: Budget
+    session: Session,
+    entrant: Entrant,
+    subject: StrategySubject,
+    fault: Fault,
+    way: Way,
+    budget: Budget,
 ) -> set[Verdict]:
     """Records all that one search finds. It always leaves an outcome, unless the way is an extra."""
     verdicts: set[Verdict] = set()

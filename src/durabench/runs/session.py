@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from durabench.hosts.teams import Team
 from durabench.records.schema import Note, Outcome, Record
 from durabench.records.verdicts import Verdict
 from durabench.runs.plan import Plan
+from durabench.system.processes.teams import Team
 
 
 class Watcher(Protocol):

@@ -11,19 +11,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from durabench.faults.judge import as_one, judgement_of, without_path
-from durabench.faults.subject import Judgement
-from durabench.hosts.children import ChildError, call_forked
-from durabench.hosts.images import image_io_mode
 from durabench.records.schema import Baseline, Note, Outcome, Timing
-from durabench.records.verdicts import Engine, Fault, Verdict
+from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.runs.needs import room_bytes
 from durabench.runs.places import Place
 from durabench.runs.session import Session
+from durabench.storage.images import image_io_mode
 from durabench.strategies.contract import StrategySpec
+from durabench.subjects.judge import as_one, judgement_of, without_path
+from durabench.subjects.subject import Judgement
+from durabench.system.processes.children import ChildError, call_forked
 from durabench.timing.baseline import Raw, raw_write
 from durabench.timing.restore import Restored, restore
-from durabench.timing.saver import Saved, Saver, started_saver
+from durabench.timing.saver import Saved, TimedWriter, started_saver
 
 
 class Sample:
@@ -39,7 +39,7 @@ class Sample:
         self._directory = directory
         self._cell = place.cell(strategy, session.plan.bank.size_bytes)
         self._process = ExitStack()
-        self._saver: Saver
+        self._saver: TimedWriter
         self._saved: list[Saved]
 
     def prime(self) -> None:
@@ -113,7 +113,9 @@ class Sample:
         judgement = replace(judgement, detail=without_path(judgement.detail, self._directory))
         fields = self._cell.model_dump() | vars(judgement)
         point = "in a timed round, with no fault"
-        self._session.record(Outcome(**fields, fault=Fault.NONE, engine=Engine.LIVE, point=point))
+        self._session.record(
+            Outcome(**fields, fault=Fault.NONE, engine=EngineName.LIVE, point=point)
+        )
 
 
 @contextmanager

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import torch
 
+from durabench.records.schema import StrategyFacts
+
 State = dict[str, torch.Tensor]
 #: Each tensor's dtype and shape: what a resuming job knows from having built its model.
 Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
@@ -47,6 +49,14 @@ class StrategySpec:
     stateless: bool = False
     #: The user's own class, of which nothing is known, so that it is searched more widely.
     users_own: bool = False
+    #: ``StrategyFacts`` explains these four.
+    proven: bool = False
+    exposes_unfinished_files: bool = False
+    loader_verifies: bool = False
+    source: str = ""
+
+    def facts(self) -> StrategyFacts:
+        return StrategyFacts.model_validate(self, from_attributes=True)
 
 
 def wait_for_acknowledgement(returned: object) -> None:

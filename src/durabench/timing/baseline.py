@@ -15,8 +15,8 @@ import torch
 from durabench.banks import values
 from durabench.banks.spec import TensorSpec
 from durabench.checkpoint.files import flush_file
-from durabench.hosts.groups import barrier
 from durabench.records.sizes import MIB
+from durabench.system.processes.groups import barrier
 
 _WRITE_BYTES = 4 * MIB
 _DIRECT_THREADS = 8

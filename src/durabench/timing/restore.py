@@ -10,9 +10,9 @@ import torch
 
 from durabench.banks.fingerprint import Fingerprint, Loaded, raw_bytes
 from durabench.banks.spec import BankSpec
-from durabench.hosts.children import call_forked
-from durabench.hosts.groups import barrier
 from durabench.strategies.contract import StrategySpec
+from durabench.system.processes.children import call_forked
+from durabench.system.processes.groups import barrier
 from durabench.timing.memory import MemoryMeter
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.spec import BankSpec
-from durabench.hosts.cache import disk_usage_bytes, evict_tree, flush_tree
-from durabench.hosts.children import Channel, Child, forked, readable
-from durabench.hosts.groups import barrier
 from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
+from durabench.system.linux.cache import disk_usage_bytes, evict_tree, flush_tree
+from durabench.system.processes.children import Channel, Child, forked, readable
+from durabench.system.processes.groups import barrier
 from durabench.timing.memory import MemoryMeter, helpers_bytes
 
 _DISK_POLL_S = 0.004
@@ -31,7 +31,7 @@ class Saved:
     peak_disk_bytes: int = 0
 
 
-class Saver:
+class TimedWriter:
     def __init__(self, child: Child, directory: Path, timeout_s: float) -> None:
         self._child = child
         self._directory = directory
@@ -102,10 +102,10 @@ def started_saver(
     directory: Path,
     timeout_s: float,
     join_group: Callable[[], None],
-) -> Iterator[Saver]:
+) -> Iterator[TimedWriter]:
     def body(channel: Channel) -> None:
         join_group()
         _serve(channel, strategy, bank, directory)
 
     with forked(body) as child:
-        yield Saver(child, directory, timeout_s)
+        yield TimedWriter(child, directory, timeout_s)

@@ -12,15 +12,15 @@ import torch
 from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.shapes import bank_spec
-from durabench.faults.saving import Saving
-from durabench.hosts.children import ChildError, call_forked
-from durabench.hosts.groups import call_group
 from durabench.records.errors import BadInputError
 from durabench.records.verdicts import Verdict
 from durabench.strategies.contract import wait_for_acknowledgement
 from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.libraries.job import Job
 from durabench.strategies.registry import resolve
+from durabench.subjects.strategy import StrategySubject
+from durabench.system.processes.children import ChildError, call_forked
+from durabench.system.processes.groups import call_group
 from tests.support.libraries import PACKAGES, library
 
 BANK = bank_spec("mixed", 256 * 1024 + 3)
@@ -42,7 +42,7 @@ def bits(state):
 
 def saved(strategy, directory, steps):
     """Step 0, then a restart that saves this many more."""
-    subject = Saving(strategy, BANK, steps, LIMIT_S)
+    subject = StrategySubject(strategy, BANK, steps, LIMIT_S)
     subject.prepare(directory)
     call_forked(lambda: subject.run(directory, os.open(os.devnull, os.O_WRONLY)), LIMIT_S)
     return subject

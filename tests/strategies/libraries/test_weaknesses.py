@@ -5,12 +5,12 @@ import tempfile
 import pytest
 
 from durabench.banks.shapes import bank_spec
-from durabench.faults.live.attempt import attempt, judged
-from durabench.faults.saving import Saving
-from durabench.faults.subject import Search
+from durabench.engines.live.attempt import attempt, judged
 from durabench.records.schema import Cell
 from durabench.records.verdicts import Verdict
 from durabench.strategies.libraries import staging
+from durabench.subjects.strategy import StrategySubject
+from durabench.subjects.subject import Search
 from tests.support.libraries import library
 
 BANK = bank_spec("mixed", 256 * 1024)
@@ -20,7 +20,7 @@ STEPS = 3
 def killed_before(action, file, strategy, scratch):
     """The verdict on a kill in the last save, before its first such call on such a file."""
     cell = Cell(target="t", filesystem="", strategy=strategy.name, format="own", size_bytes=0)
-    search = Search(Saving(strategy, BANK, STEPS, 60), cell, scratch)
+    search = Search(StrategySubject(strategy, BANK, STEPS, 60), cell, scratch)
 
     def strike(run):
         for stop in run.stops():

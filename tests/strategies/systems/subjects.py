@@ -9,18 +9,18 @@ import pytest
 import torch
 
 from durabench import Saver
-from durabench.faults.block import engine as block
-from durabench.faults.live.io_errors import every_error
-from durabench.faults.live.kills import every_kill
-from durabench.faults.model import engine as model
-from durabench.faults.subject import Judgement
-from durabench.hosts.filesystems import parse_filesystem
+from durabench.engines.block import engine as block
+from durabench.engines.live.io_errors import every_error
+from durabench.engines.live.kills import every_kill
+from durabench.engines.model import engine as model
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Outcome
 from durabench.records.verdicts import Verdict
 from durabench.snapshot import JobRunner, MultiNodeSnapshotManager, SnapshotManager
+from durabench.storage.filesystems import parse_filesystem
+from durabench.subjects.subject import Judgement
 from tests.checkpoint.reference_job import TOTALS, add_three, reference_job
-from tests.faults.block.subjects import FILESYSTEMS, require, search_for
+from tests.engines.block.subjects import FILESYSTEMS, require, search_for
 
 ENGINES = {
     "kill": every_kill,

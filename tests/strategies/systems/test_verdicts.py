@@ -6,12 +6,12 @@ import pytest
 
 from durabench.banks.bank import Bank
 from durabench.banks.shapes import bank_spec
-from durabench.faults.saving import Saving, save_step
-from durabench.hosts.children import call_forked
 from durabench.records.verdicts import Verdict
 from durabench.strategies.registry import resolve
 from durabench.strategies.systems import SYSTEMS
-from tests.faults.block.subjects import FILESYSTEMS
+from durabench.subjects.strategy import StrategySubject, save_step
+from durabench.system.processes.children import call_forked
+from tests.engines.block.subjects import FILESYSTEMS
 from tests.strategies.systems.subjects import assert_intact, verdicts
 
 BANK = bank_spec("mixed", 64 << 10)
@@ -26,7 +26,7 @@ ORIGINALS = {
 
 @pytest.mark.parametrize("name", SYSTEMS)
 def test_with_no_fault_only_the_loader_that_takes_no_copy_goes_wrong(tmp_path, name):
-    subject = Saving(resolve(name), BANK)
+    subject = StrategySubject(resolve(name), BANK)
 
     def save_twelve():
         strategy, bank = subject.strategy.build(tmp_path, BANK.layout), Bank(BANK)
@@ -43,6 +43,8 @@ def test_with_no_fault_only_the_loader_that_takes_no_copy_goes_wrong(tmp_path, n
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_ours_is_intact_where_the_original_is_not(tmp_path, name, way):
-    assert_intact(verdicts(Saving(resolve(name), BANK), way, tmp_path, STATES), at_least=STATES)
-    original, expected = Saving(resolve(f"{name}-original"), BANK), ORIGINALS[name]
+    assert_intact(
+        verdicts(StrategySubject(resolve(name), BANK), way, tmp_path, STATES), at_least=STATES
+    )
+    original, expected = StrategySubject(resolve(f"{name}-original"), BANK), ORIGINALS[name]
     assert verdicts(original, way, tmp_path, 60, until=expected)[-1].verdict is expected

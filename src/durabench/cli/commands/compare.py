@@ -38,13 +38,13 @@ def command(
     """
     from rich.console import Console
 
-    from durabench.report.checks import check, parse_slowdown
-    from durabench.report.comparison import compare
-    from durabench.report.differences import check_section, comparison_sections
-    from durabench.report.markdown import as_markdown
-    from durabench.report.outputs import check_outputs, write_outputs
-    from durabench.report.results import Results, load_results, with_one_target
-    from durabench.report.terminal import rendered
+    from durabench.report.analysis.checks import check, parse_slowdown
+    from durabench.report.analysis.comparison import compare
+    from durabench.report.load.results import Results, load_results, with_one_target
+    from durabench.report.render.markdown import as_markdown
+    from durabench.report.render.outputs import check_outputs, write_outputs
+    from durabench.report.render.terminal import rendered
+    from durabench.report.sections.comparison import check_section, comparison_sections
 
     for flag, values in (("--label", label), ("--target", target)):
         if values and len(values) != 2:

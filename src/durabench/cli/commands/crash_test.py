@@ -32,14 +32,14 @@ def command(
     --check compares them with a reference run in ./chk-compare/, or with the seed if there is none,
     and exits with 1 unless each file holds one whole bank that could be there.
     """
-    from durabench.runs import crash_test
+    from durabench.commands import checkfreq
 
-    test = crash_test.CrashTest(directory, tensors, one=one, overwrite=overwrite)
+    test = checkfreq.CrashTest(directory, tensors, one=one, overwrite=overwrite)
     if not check:
-        crash_test.save(test, persist=persist, sleep=sleep, say=typer.echo)
+        checkfreq.save(test, persist=persist, sleep=sleep, say=typer.echo)
         return
     warn = partial(typer.echo, err=True)
-    problems = crash_test.check(test, say=typer.echo, warn=warn)
+    problems = checkfreq.check(test, say=typer.echo, warn=warn)
     for problem in problems:
         warn(f"durabench: {problem}")
     raise typer.Exit(1 if problems else 0)

@@ -18,7 +18,7 @@ def command(
 
     Also clears the folders, mounts and loop devices that a killed run left.
     """
-    from durabench.runs.doctor import examine
+    from durabench.commands.doctor import examine
 
     for line in examine(directories or [Path()]):
         typer.echo(line)

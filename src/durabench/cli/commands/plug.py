@@ -32,7 +32,7 @@ def write(
     ] = None,
 ) -> None:
     """Save step after step, and print each acknowledgement. Keep the output on another machine."""
-    from durabench.runs import plug
+    from durabench.commands import plug
 
     def tell(line: str) -> None:
         typer.echo(line, err=True)
@@ -53,9 +53,9 @@ def check(
     ] = None,
 ) -> None:
     """Judge DIR against the log. Exits with 0 if intact, 1 if not, and 3 if nothing was promised."""
+    from durabench.commands import plug
     from durabench.records.verdicts import exit_status
     from durabench.report.wording import printable
-    from durabench.runs import plug
 
     outcome, folder = plug.check(directory, log, strategy, out)
     steps = f"step {outcome.acked_step} was acknowledged, and step {outcome.loaded_step} came back"

@@ -23,8 +23,8 @@ def command(
     ] = False,
 ) -> None:
     """Rebuild one crash state, and show what came before the fault and what it left."""
+    from durabench.commands.replay import replay
     from durabench.report.wording import printable
-    from durabench.runs.replay import replay
 
     state = replay(file, state_id, keep)
     outcome = state.outcome

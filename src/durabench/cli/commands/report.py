@@ -49,12 +49,12 @@ def command(
     """Report on result files: what to use, what is lost, and what it costs."""
     from rich.console import Console
 
-    from durabench.report.goodput import DEFAULT_JOB, Job
-    from durabench.report.outputs import write_reports
-    from durabench.report.results import load_results
-    from durabench.report.terminal import summary
+    from durabench.report.analysis.goodput import DEFAULT_JOB, TrainingJob
+    from durabench.report.load.results import load_results
+    from durabench.report.render.outputs import write_reports
+    from durabench.report.render.terminal import summary
 
-    job = Job(
+    job = TrainingJob(
         None if checkpoint_size is None else parse_size(checkpoint_size),
         DEFAULT_JOB.mtbf_s if mtbf is None else parse_duration(mtbf),
         DEFAULT_JOB.restart_s if restart is None else parse_duration(restart),

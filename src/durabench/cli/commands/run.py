@@ -57,8 +57,8 @@ def command(
 ) -> None:
     """Time each way of saving, crash it, and write a report."""
     from durabench.cli.running import carry_out
-    from durabench.hosts.teams import launched_team
     from durabench.runs.planning import Request, plan_run
+    from durabench.system.processes.teams import launched_team
 
     request = Request(
         directories=directories or (),
@@ -89,10 +89,10 @@ def _report(path: Path) -> None:
     from rich.console import Console
 
     from durabench.records.result_writer import unused_path
-    from durabench.report.html import html_page
-    from durabench.report.outputs import write_outputs
-    from durabench.report.results import load_results
-    from durabench.report.terminal import summary
+    from durabench.report.load.results import load_results
+    from durabench.report.render.html import html_page
+    from durabench.report.render.outputs import write_outputs
+    from durabench.report.render.terminal import summary
 
     results = load_results([path])
     Console().print(summary(results))

@@ -1,0 +1,1 @@
+"""The engines, which make crash states, and the one loop that searches those states."""

@@ -1,0 +1,165 @@
+"""A trace on disk. docs/model-engine.md describes the format.
+
+A recording may come from anyone, so reading one checks every name and number in it.
+"""
+
+import gzip
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field
+
+from durabench.engines.model.trace import (
+    ROOT,
+    CallTrace,
+    Chmod,
+    DirectoryChange,
+    Flush,
+    Operation,
+    Resize,
+    Write,
+)
+from durabench.records.errors import BadInputError
+from durabench.records.sizes import MIB
+
+_VERSION = 1
+_MOST_TRACE_BYTES = 256 * MIB
+_FILE_NAME = re.compile(rb"(?!\.\.?\Z)[^/\0]{1,255}")
+
+
+class _Recording(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
+
+    format: Literal["durabench-trace"]
+    version: Literal[1]
+    #: The XXH3-128 of the data file, which is also its name.
+    data: str = Field(pattern=r"^[0-9a-f]{32}$")
+    trace: CallTrace
+
+
+def save(trace: CallTrace, data: BinaryIO, folder: Path, name: str) -> None:
+    """Traces of the same bytes, such as a strategy's kills and power cuts, share one data file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    digest = _digest(data)
+    if not (folder / f"{digest}.data").exists():
+        with _whole(folder / f"{digest}.data") as file:
+            data.seek(0)
+            shutil.copyfileobj(data, file, MIB)
+    recording = _Recording(format="durabench-trace", version=1, data=digest, trace=trace)
+    with _whole(folder / name) as file:
+        file.write(gzip.compress(recording.model_dump_json().encode(), 6, mtime=0))
+
+
+@contextmanager
+def opened(folder: Path, name: str) -> Iterator[tuple[CallTrace, BinaryIO]]:
+    """The trace and its data file, or a ``BadInputError``."""
+    try:
+        recording = _parse(folder / _checked(os.fsencode(name)).decode())
+        data = _regular(folder / f"{recording.data}.data")
+    except FileNotFoundError as error:
+        raise BadInputError(
+            f"The recording {error.filename!r} is missing. Keep the recordings beside their "
+            "result file, or run the test again."
+        ) from None
+    except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
+        raise damaged(name, error) from None
+    with data:
+        try:
+            if _digest(data) != recording.data:
+                raise ValueError("its data file has changed")
+            _check(recording.trace, os.fstat(data.fileno()).st_size)
+        except (OSError, ValueError) as error:
+            raise damaged(name, error) from None
+        yield recording.trace, data
+
+
+def damaged(name: str, error: Exception) -> BadInputError:
+    cause = repr(str(error).partition("\n")[0][:200])[1:-1]
+    return BadInputError(
+        f"The recording {name!r} cannot be replayed ({cause}). Run the test again for a new one."
+    )
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[BinaryIO]:
+    staged = path.with_name(f"{path.name}.{os.getpid()}.part")
+    try:
+        with staged.open("wb") as file:
+            yield file
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _digest(data: BinaryIO) -> str:
+    digest = xxhash.xxh3_128()
+    data.seek(0)
+    while chunk := data.read(MIB):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _regular(path: Path) -> BinaryIO:
+    """A pipe or a device in its place would be read for ever."""
+    if path.exists() and not path.is_file():
+        raise ValueError("it is not a file")
+    return path.open("rb")
+
+
+def _parse(path: Path) -> _Recording:
+    with _regular(path) as file, gzip.open(file) as unpacked:
+        text = unpacked.read(_MOST_TRACE_BYTES)
+    head = json.loads(text)
+    version = head.get("version") if isinstance(head, dict) else None
+    if isinstance(version, int) and version > _VERSION:
+        raise BadInputError(
+            f"The recording {path.name!r} is of version {version}, and this durabench reads up to "
+            f"{_VERSION}. Upgrade durabench."
+        )
+    return _Recording.model_validate_json(text)
+
+
+def _checked(name: bytes) -> bytes:
+    if not _FILE_NAME.fullmatch(name):
+        raise ValueError(f"{name!r} is not a file name")
+    return name
+
+
+def _check(trace: CallTrace, data_bytes: int) -> None:
+    _check_kind(trace, ROOT, "directory")
+    if not 0 < trace.start <= len(trace.steps):
+        raise ValueError("it has no starting state")
+    for step in trace.steps:
+        _check_step(trace, step, data_bytes)
+
+
+def _check_step(trace: CallTrace, step: Operation, data_bytes: int) -> None:
+    match step.change:
+        case DirectoryChange(entries):
+            for entry in entries:
+                _checked(entry.name)
+                _check_kind(trace, entry.directory, "directory")
+                _check_kind(trace, entry.node)
+        case Write(node, _, size_bytes, source_bytes):
+            _check_kind(trace, node, "file")
+            if source_bytes is not None and source_bytes + size_bytes > data_bytes:
+                raise ValueError("a write lies outside its data file")
+        case Resize(node):
+            _check_kind(trace, node, "file")
+        case Chmod() | Flush():
+            _check_kind(trace, step.change.node)
+
+
+def _check_kind(trace: CallTrace, node: int | None, kind: str | None = None) -> None:
+    if node is not None and (
+        node >= len(trace.nodes) or kind not in (None, trace.nodes[node].kind)
+    ):
+        raise ValueError(f"node {node} is not a {kind or 'node'}")

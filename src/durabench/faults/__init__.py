@@ -1,1 +1,0 @@
-"""The engines that make crash states, and the one judge of them."""

@@ -1,1 +1,0 @@
-"""The machine: targets, scratch space, child processes and their facts."""

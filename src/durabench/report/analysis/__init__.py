@@ -1,0 +1,1 @@
+"""Works out what the results show. Nothing here lays out a page."""

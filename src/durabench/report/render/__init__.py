@@ -1,0 +1,1 @@
+"""Writes sections out for a terminal, a browser, a spreadsheet or a CI server."""

@@ -1,0 +1,1 @@
+"""Turns the analysis into titled sections of plain text and tables."""

@@ -1,0 +1,156 @@
+"""Facts about a directory on the storage under test, and what they mean for its figures."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from durabench.records.errors import BadInputError
+from durabench.records.schema import Note, Target
+from durabench.system.linux.mount_table import Mount, mount_of
+from durabench.system.scratch.folders import scratch_folder, unwritable
+
+#: The free space of a filesystem that reports none.
+UNLIMITED_BYTES = 2**62
+_PROBE_BYTES = 64 * 1024
+_VOLATILE = {"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "rootfs"}
+_MEMORY_DEVICE = re.compile(r"/dev/z?ram\d+")
+_NETWORK = {"9p", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "smb3", "smbfs", "virtiofs"}
+#: Result files get shared, so options that name a person, a host or a secret stay out of them.
+_PRIVATE_OPTION = re.compile(
+    r"pass|secret|key|token|cred|auth|sig|addr|host|server|domain|dir\+?$|context$"
+    r"|^(user|username|u?name|unc|ip|subvol|prefixpath)$"
+)
+_PLAIN_VALUE = re.compile(r"[\w.:+-]*", re.ASCII)
+_NO_FLUSHES = {
+    "nobarrier",
+    "barrier=0",
+    "barrier=none",
+    "volatile",
+    "fsync=volatile",
+    "nostrictsync",
+}
+
+
+def check_directory(path: Path) -> None:
+    """Refuses a directory that a file cannot really be written in."""
+    with scratch_folder(path) as folder:
+        try:
+            (folder / "probe").write_bytes(os.urandom(_PROBE_BYTES))
+        except OSError as error:
+            raise BadInputError(unwritable(path, error)) from None
+
+
+def free_bytes(path: Path) -> int:
+    """What can be written without eating into root's reserve."""
+    usage = shutil.disk_usage(path)
+    if usage.total:
+        return usage.free
+    # ramfs and many FUSE filesystems report no size at all, which does not mean that they are full.
+    return UNLIMITED_BYTES
+
+
+def describe_target(path: Path, name: str) -> Target:
+    mount = mount_of(path)
+    if mount is None:
+        return Target(name=name, filesystem="unknown")
+    # Any other source is a server's address or a path on it.
+    device = mount.source if mount.source.startswith("/dev/") else ""
+    return Target(
+        name=name,
+        filesystem=mount.filesystem,
+        mount_options=",".join(filter(_is_public, mount.options)),
+        device=device,
+        write_cache=_write_cache(_block_devices(mount)),
+        volatile=mount.filesystem in _VOLATILE or bool(_MEMORY_DEVICE.fullmatch(device)),
+    )
+
+
+def _is_public(option: str) -> bool:
+    key, equals, value = option.partition("=")
+    if not _PLAIN_VALUE.fullmatch(key):
+        return False
+    return not equals or (not _PRIVATE_OPTION.search(key) and bool(_PLAIN_VALUE.fullmatch(value)))
+
+
+def _block_devices(mount: Mount) -> list[Path]:
+    """Their folders in sysfs."""
+    device = Path("/sys/dev/block", mount.device_number or "none")
+    if device.exists():
+        return [device.resolve()]
+    if not mount.source.startswith("/dev/"):
+        return []
+    # btrfs reports a number of its own, and may span several devices.
+    name = Path(os.path.realpath(mount.source)).name
+    for member in Path("/sys/fs/btrfs").glob("*/devices/*"):
+        if member.name == name:
+            return [sibling.resolve() for sibling in member.parent.iterdir()]
+    return [Path("/sys/class/block", name).resolve()]
+
+
+def _write_cache(devices: list[Path]) -> str:
+    """``write back`` if any drive underneath says so: that one can lose what was not flushed."""
+    modes = set()
+    for device in devices:
+        disk = device.parent if (device / "partition").exists() else device
+        if below := [slave.resolve() for slave in disk.glob("slaves/*")]:
+            modes.add(_write_cache(below))
+            continue
+        try:
+            modes.add((disk / "queue/write_cache").read_text().strip())
+        except OSError:
+            modes.add("")
+    if "write back" in modes:
+        return "write back"
+    return "write through" if modes == {"write through"} else ""
+
+
+def warnings(target: Target) -> list[Note]:
+    """What would mislead someone who read this target's figures as those of a plain disk."""
+    options = set(target.mount_options.split(","))
+    no_flushes = ", ".join(sorted(options & _NO_FLUSHES))
+    on_a_disk = "Name a directory on the disk that will hold the checkpoints."
+    cases = [
+        (
+            target.volatile,
+            f"is in memory ({target.filesystem}): flushes do nothing, and a power cut loses it all.",
+            on_a_disk,
+        ),
+        (
+            target.filesystem in ("overlay", "fuse.fuse-overlayfs"),
+            "is an overlay, as in a container: the disk under it is hidden, and its files go with it.",
+            "Mount a volume from the real disk, and name a directory on that.",
+        ),
+        (
+            bool(no_flushes),
+            f"is mounted with {no_flushes}: fsync does not reach the medium, so it looks fast and "
+            "may keep nothing.",
+            "Mount it without that option, unless the drive's cache survives a power cut.",
+        ),
+        (
+            "data=writeback" in options,
+            "is mounted with data=writeback: after a crash, an unflushed file can hold stale blocks.",
+            "Mount it with data=ordered, or use only strategies that flush.",
+        ),
+        (
+            "sync" in options,
+            "is mounted with sync: every write is flushed, so saves without fsync are slow too.",
+            "Mount it without sync to see what a flush costs.",
+        ),
+        (
+            target.filesystem in _NETWORK or target.filesystem.startswith("fuse"),
+            f"is served by another program or machine ({target.filesystem}), which may answer a "
+            "flush early, and serve a cold read from its own cache.",
+            "Check how the server handles flushes, and try a bank larger than its memory.",
+        ),
+        (
+            target.device.startswith("/dev/loop") and not target.image,
+            "is on a loop device: its figures include the cache of the filesystem under it.",
+            on_a_disk,
+        ),
+    ]
+    return [
+        Note(message=f"{target.name} {message}", remedy=remedy)
+        for applies, message, remedy in cases
+        if applies
+    ]

@@ -1,0 +1,1 @@
+"""What gets crashed, and the judge that gives each crash state its verdict."""

@@ -1,0 +1,1 @@
+"""Thin wrappers for the Linux interfaces that Python lacks."""

@@ -1,0 +1,122 @@
+"""Flushes and evicts our own files, and no others: the host's caches are not ours to drop."""
+
+import ctypes
+import errno
+import mmap
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from durabench.checkpoint.files import flush_file
+from durabench.system.linux.mount_table import mount_of
+
+_LIBC = ctypes.CDLL(None)
+_LIBC.mmap.restype = ctypes.c_void_p
+_LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_LIBC.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_NO_SUCH_FLUSH = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
+_NO_DIRECTORY_FLUSH = _NO_SUCH_FLUSH | {errno.EBADF, errno.EACCES, errno.EPERM}
+_EVICTION_PAUSES_S = (0, 0.01, 0.1)
+#: Their real cache is one that neither fadvise nor mincore reaches.
+_OWN_CACHE = {"zfs", "gpfs", "tmpfs", "ramfs"}
+
+
+def _entries(directory: str | Path) -> Iterator[tuple[str, os.stat_result]]:
+    """All that is under ``directory``, contents before their folder, less what vanishes meanwhile."""
+    try:
+        with os.scandir(directory) as listing:
+            entries = list(listing)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        try:
+            status = entry.stat(follow_symlinks=False)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        if stat.S_ISDIR(status.st_mode):
+            yield from _entries(entry.path)
+        yield entry.path, status
+
+
+def flush_tree(directory: Path) -> None:
+    """Makes ``directory`` and all under it durable. A flush that fails is raised, never retried."""
+    for path, status in _entries(directory):
+        if stat.S_ISREG(status.st_mode):
+            _flush_path(path, tolerated=_NO_SUCH_FLUSH)
+        elif stat.S_ISDIR(status.st_mode):
+            _flush_path(path, tolerated=_NO_DIRECTORY_FLUSH)
+    _flush_path(directory, tolerated=_NO_DIRECTORY_FLUSH)
+
+
+def _flush_path(path: str | Path, tolerated: set[int]) -> None:
+    """``tolerated`` are the answers of a target that has no such flush to offer."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return
+    try:
+        flush_file(descriptor)
+    except OSError as error:
+        if error.errno not in tolerated:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def evict_tree(directory: Path) -> bool:
+    """Whether no page of any file under ``directory`` is in the cache any more. Flush them first."""
+    mount = mount_of(directory)
+    if sys.platform != "linux" or (mount and mount.filesystem in _OWN_CACHE):
+        return False
+    files = [path for path, status in _entries(directory) if stat.S_ISREG(status.st_mode)]
+    # A page under read-ahead or write-back stays the first time.
+    for pause_s in _EVICTION_PAUSES_S:
+        time.sleep(pause_s)
+        files = [path for path in files if not _evict(path)]
+        if not files:
+            return True
+    return False
+
+
+def _evict(path: str) -> bool:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return cached_pages(file.fileno()) == 0
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+
+
+def cached_pages(descriptor: int) -> int | None:
+    """How many of a file's pages are in memory, or ``None`` if the filesystem will not say."""
+    size_bytes = os.fstat(descriptor).st_size
+    if not size_bytes:
+        return 0
+    address = _LIBC.mmap(None, size_bytes, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == _MAP_FAILED:
+        return None
+    try:
+        pages = ctypes.create_string_buffer(-(-size_bytes // mmap.PAGESIZE))
+        if _LIBC.mincore(address, size_bytes, pages):
+            return None
+        return len(pages) - pages.raw.count(0)
+    finally:
+        _LIBC.munmap(address, size_bytes)
+
+
+def disk_usage_bytes(directory: Path) -> int:
+    """The blocks that the files under ``directory`` hold. One with several names counts once."""
+    by_file: dict[tuple[int, int] | str, int] = {}
+    with suppress(OSError):
+        for path, status in _entries(directory):
+            if not stat.S_ISDIR(status.st_mode):
+                # By inode even with one link: a file renamed during the walk is seen twice.
+                key = (status.st_dev, status.st_ino) if status.st_ino else path
+                by_file[key] = status.st_blocks * 512
+    return sum(by_file.values())

@@ -1,0 +1,112 @@
+"""Small subjects, and ways to see every directory that the model derives for one."""
+
+import os
+import stat
+
+from durabench.engines.model import engine
+from durabench.records.schema import Cell, Outcome, Trial
+from durabench.records.verdicts import Verdict, worst
+from durabench.subjects.subject import Budget, Judgement, Search
+
+PAGE = 4096
+EVERY_STATE = Budget(states=100_000)
+
+
+def flush(path):
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def put(path, data, sync=False):
+    with open(path, "wb", buffering=0) as file:
+        file.write(data)
+        if sync:
+            os.fsync(file.fileno())
+
+
+def snapshot(directory):
+    """By relative path: a file's bytes, a link's target as text, or ``None`` for a directory."""
+    found = {}
+    for entry in os.scandir(directory):
+        mode = entry.stat(follow_symlinks=False).st_mode
+        if stat.S_ISDIR(mode):
+            found[entry.name] = None
+            found |= {f"{entry.name}/{name}": held for name, held in snapshot(entry).items()}
+        elif stat.S_ISLNK(mode):
+            found[entry.name] = os.readlink(entry)
+        else:
+            with open(entry, "rb") as file:
+                found[entry.name] = file.read()
+    return found
+
+
+class Script:
+    """Runs a function inside the directory, then prints ``done``. Remembers what it is shown."""
+
+    def __init__(self, body, setup=lambda: None, look=snapshot, check=None, timeout_s=30.0):
+        self.body, self.setup, self.look, self.check = body, setup, look, check
+        self.timeout_s = timeout_s
+        self.seen = []
+
+    def prepare(self, directory):
+        self.directory = directory
+        before = os.open(".", os.O_PATH)
+        os.chdir(directory)
+        try:
+            self.setup()
+        finally:
+            os.fchdir(before)
+            os.close(before)
+
+    def run(self, directory, output):
+        os.chdir(directory)
+        self.output = output
+        self.body()
+        self.say("done")
+
+    def say(self, text):
+        os.write(self.output, f"{text}\n".encode())
+
+    def claim(self, output):
+        return output
+
+    def judge(self, directory, output):
+        assert directory == self.directory
+        files = self.look(directory)
+        self.seen.append((output, files))
+        return Judgement(Verdict.FAILED if self.check and not self.check(files) else Verdict.INTACT)
+
+    def after(self, line="done"):
+        """The states shown once this line had been printed."""
+        return [files for output, files in self.seen if line.encode() in output.splitlines()]
+
+
+def search_for(subject, scratch, **more):
+    cell = Cell(target="t", filesystem="f", strategy="s", format="", size_bytes=1 << 20)
+    return Search(subject, cell, scratch, **more)
+
+
+def findings(subject, scratch, fault=engine.power_cuts, **more):
+    return list(fault(search_for(subject, scratch, **more)))
+
+
+def outcomes(found):
+    return [finding for finding in found if isinstance(finding, Outcome)]
+
+
+def trial(found):
+    (only,) = (finding for finding in found if isinstance(finding, Trial))
+    return only
+
+
+def verdict(found):
+    return worst(outcome.verdict for outcome in outcomes(found))
+
+
+def explored(scratch, body, setup=lambda: None, fault=engine.power_cuts, **more):
+    """The script, once it has been shown every state."""
+    script = Script(body, setup, **more)
+    found = findings(script, scratch, fault, budget=EVERY_STATE)
+    assert verdict(found) is Verdict.INTACT, outcomes(found)[-1].detail
+    return script

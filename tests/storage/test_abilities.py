@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+from durabench.storage.abilities import refused_calls
+from durabench.system.scratch.folders import scratch_folder
+from tests.support.limited_fuse import limited_filesystem
+from tests.support.small_mounts import call_unprivileged
+
+
+@pytest.mark.parametrize(
+    "refuse", [(), ("rename", "link"), ("symlink", "fsync"), ("dirsync", "direct")], ids=str
+)
+def test_each_refusal_is_found_without_root_and_no_other(open_path, refuse):
+    def probe():
+        with scratch_folder(point) as scratch:
+            return refused_calls(scratch), os.listdir(scratch)
+
+    with limited_filesystem(open_path, refuse) as point:
+        refused, left = call_unprivileged(probe)
+        assert left == os.listdir(point) == []
+    assert refused.keys() == set(refuse)
+    assert all(refused.values())
