@@ -38,7 +38,7 @@ def _race_blocks(advice: Advice, race: TimingGroup, wide: bool) -> list[Block]:
     # What a flush gives on such a target must not be called durable.
     done = "Written" if advice.forgets(race.setting.target) else "Durable"
     headers = ["Strategy", "Safety", "Stall", done, "Restore", "Of raw"]
-    headers += ["StrategyTimings", "Range", "Extra memory", "Peak disk"] * wide
+    headers += ["Speed", "Range", "Extra memory", "Peak disk"] * wide
     rows = [_row(advice, race, speed)[: len(headers)] for speed in race.speeds]
     counts = sorted({len(speed.rounds) for speed in race.speeds} or {0})
     rounds = f"{counts[0]} to " * (len(counts) > 1) + counted(counts[-1], "round")
