@@ -62,8 +62,11 @@ class Program:
         if trouble := self._whole_run(directory, output):
             raise BadInputError(f"With no cut, --run {trouble}. {_mend('--run')}")
 
-    def claim(self, output: bytes) -> bytes | None:
+    def promised(self, output: bytes) -> bytes | None:
+        """Return the output if the check reads it. Otherwise it cannot affect a verdict."""
         return output if "{output}" in self.check_command else None
+
+    claim = promised
 
     def judge(self, directory: Path, output: bytes) -> Judgement:
         (self.workspace / "output").write_bytes(output)
