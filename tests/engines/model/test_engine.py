@@ -122,7 +122,12 @@ def test_outcomes_have_their_place_on_the_trial(tmp_path):
 
 
 def test_no_state_is_judged_twice_and_a_whole_search_says_so(tmp_path):
+    def with_times(directory):
+        files = {".": None} | snapshot(directory)
+        return {name: (held, (directory / name).stat().st_mtime_ns) for name, held in files.items()}
+
     script = replacing()
+    script.look, script.check = with_times, None
     found = findings(script, tmp_path, budget=EVERY_STATE)
     distinct = {(output, tuple(sorted(files.items()))) for output, files in script.seen}
     assert len(distinct) == len(script.seen) == trial(found).states_tried

@@ -232,6 +232,30 @@ def test_a_flush_of_the_filesystem_covers_everything():
     assert history.pending([0, 1], 3) == []
 
 
+def test_states_that_differ_only_in_file_times_are_both_judged(tmp_path):
+    def setup():
+        for seconds, name in enumerate(("older", "newer"), start=1):
+            put(name, OLD)
+            os.utime(name, (seconds, seconds))
+
+    def rewrite_older(sync):
+        with open("older", "r+b", buffering=0) as file:
+            file.write(OLD)
+            if sync:
+                os.fsync(file.fileno())
+
+    def load_newest(directory):
+        newest = max(directory.iterdir(), key=lambda path: path.stat().st_mtime_ns)
+        return newest.name, newest.read_bytes()
+
+    def loaded(sync):
+        script = explored(tmp_path, lambda: rewrite_older(sync), setup, look=load_newest)
+        return set(script.after())
+
+    assert {("older", OLD), ("newer", OLD)} <= loaded(sync=False)
+    assert loaded(sync=True) == {("older", OLD)}
+
+
 SMALL = st.integers(0, 24)
 CHANGES = st.one_of(
     st.builds(Write, st.just(1), SMALL, st.integers(1, 24), st.none() | SMALL),

@@ -122,13 +122,17 @@ def tree(history: History, state: ModelledState) -> list[Item]:
 
 
 def fingerprint(items: list[Item]) -> bytes:
-    """Equal for two trees only if they hold the same."""
+    """Return a hash that is equal for two trees only if a loader could not tell them apart.
+
+    It covers modification times, because some loaders resume from the newest file.
+    """
     digest = xxhash.xxh3_128()
     first: dict[int, tuple[bytes, ...]] = {}
     for item in items:
         names = item.path, first.setdefault(item.number, item.path)
         kind = item.node.kind, item.node.target, item.node.rooted
-        digest.update(repr((names, kind, item.mode, item.size_bytes, item.extents)).encode())
+        status = item.mode, item.time_ns, item.size_bytes
+        digest.update(repr((names, kind, status, item.extents)).encode())
     return digest.digest()
 
 
