@@ -3,7 +3,7 @@ import pytest
 from durabench.banks.shapes import SHAPES
 from durabench.records.errors import BadInputError
 from durabench.runs.workloads import built_in, load_workload
-from durabench.strategies.grammar import PLACEMENTS
+from durabench.snippets.recipes import PLACEMENTS
 from durabench.strategies.registry import NAMED
 
 TEXT = 'size = "1.5 gb"\nstrategies = "rename"\nCrash-Size = "1M"\nfaults = ["KILL"]\n'

@@ -8,8 +8,8 @@ from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.shapes import bank_spec
 from durabench.records.errors import BadInputError
+from durabench.snippets.recipes import PLACEMENTS
 from durabench.strategies.formats import FORMATS
-from durabench.strategies.grammar import PLACEMENTS
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject, save_step
 from durabench.system.processes.children import call_forked

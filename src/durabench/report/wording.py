@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from durabench.records.schema import Target
 from durabench.records.sizes import format_size
 from durabench.records.verdicts import Fault
+from durabench.snippets.recipes import PLACEMENTS
 
 MISSING = "-"
-#: The first word of each recipe.
-PLACEMENTS = ("overwrite", "new-file", "rename", "marker")
 FAULT_NAMES = {
     Fault.NONE: "No fault",
     Fault.KILL: "Kill",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,8 +29,23 @@ class Strategy(Protocol):
     def load(self) -> State | None: ...
 
 
+class RankSupport(Enum):
+    """How a strategy saves when a job has several ranks."""
+
+    #: It cannot: it runs in one process only.
+    NONE = auto()
+    #: Each rank saves its own shard with it, and durabench adds the commit over all shards.
+    SHARDED = auto()
+    #: All ranks call it together, and it coordinates them itself.
+    COLLECTIVE = auto()
+    #: The same, and every rank must see the same directory.
+    COLLECTIVE_IN_ONE_DIRECTORY = auto()
+
+
 @dataclass(frozen=True)
 class StrategySpec:
+    """How to build a strategy, and all that the harness knows about it before it runs."""
+
     name: str
     format: str
     build: Callable[[Path, Layout], Strategy]
@@ -49,6 +65,9 @@ class StrategySpec:
     stateless: bool = False
     #: The user's own class, of which nothing is known, so that it is searched more widely.
     users_own: bool = False
+    rank_support: RankSupport = RankSupport.NONE
+    #: For a strategy that saves in the background: the same strategy without the background.
+    blocking: "StrategySpec | None" = None
     #: ``StrategyFacts`` explains these four.
     proven: bool = False
     exposes_unfinished_files: bool = False

@@ -6,7 +6,7 @@ from pathlib import Path
 from durabench.checkpoint.background import BackgroundSaver
 from durabench.checkpoint.reader import load
 from durabench.checkpoint.writer import Receipt, save_with_receipt
-from durabench.strategies.contract import State, StrategySpec
+from durabench.strategies.contract import RankSupport, State, StrategySpec
 
 
 class _OneFile:
@@ -61,4 +61,8 @@ def spec(background: bool) -> StrategySpec:
         copies=int(background),
         needs=frozenset({"rename", "fsync", "dirsync"}),
         libraries=("torch", "zlib-ng"),
+        rank_support=RankSupport.SHARDED,
+        blocking=spec(background=False) if background else None,
+        proven=True,
+        loader_verifies=True,
     )

@@ -5,14 +5,15 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from durabench.checkpoint.files import flush_directory, flush_file
+from durabench.snippets.recipes import Placement, Recipe
 from durabench.strategies.background import InBackground
-from durabench.strategies.contract import Layout, State, Strategy, StrategySpec
+from durabench.strategies.contract import Layout, RankSupport, State, Strategy, StrategySpec
 from durabench.strategies.formats import Format, load_format
-from durabench.strategies.grammar import Recipe
 
 _KEPT = 2
 _STEP = re.compile(r"step-([0-9]+)\.")
@@ -122,6 +123,8 @@ def recipe_spec(recipe: Recipe, format_name: str) -> StrategySpec:
         "fsync": recipe.fsync,
         "dirsync": recipe.dirsync,
     }
+    hides_unfinished_files = recipe.placement in (Placement.RENAME, Placement.MARKER)
+    blocking = replace(recipe, background=False)
     return StrategySpec(
         str(recipe),
         format_name,
@@ -132,4 +135,9 @@ def recipe_spec(recipe: Recipe, format_name: str) -> StrategySpec:
         needs=frozenset(call for call, needed in calls.items() if needed),
         check=file_format.check,
         stateless=True,
+        rank_support=RankSupport.SHARDED,
+        blocking=recipe_spec(blocking, format_name) if recipe.background else None,
+        proven=hides_unfinished_files and recipe.fsync and recipe.dirsync,
+        exposes_unfinished_files=recipe.placement is Placement.NEW_FILE,
+        loader_verifies=file_format.LOADER_VERIFIES,
     )

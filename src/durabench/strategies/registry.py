@@ -5,9 +5,10 @@ from typing import Any
 
 from durabench.records.errors import BadInputError
 from durabench.records.names import choose, hint, quoted
+from durabench.snippets.recipes import PLACEMENTS
 from durabench.strategies.contract import StrategySpec
 from durabench.strategies.formats import FORMATS
-from durabench.strategies.grammar import PLACEMENTS, parse_recipe
+from durabench.strategies.grammar import parse_recipe
 from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.recipes import recipe_spec
 from durabench.strategies.systems import SYSTEMS

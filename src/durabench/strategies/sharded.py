@@ -18,9 +18,7 @@ import torch.distributed as dist
 from durabench.checkpoint.files import flush_directory
 from durabench.records.errors import BadInputError
 from durabench.strategies.background import InBackground
-from durabench.strategies.contract import Layout, State, Strategy, StrategySpec
-from durabench.strategies.grammar import PLACEMENTS
-from durabench.strategies.registry import resolve
+from durabench.strategies.contract import Layout, RankSupport, State, Strategy, StrategySpec
 
 #: Among a strategy's needs: every rank must see one directory.
 SHARED = "sharing one directory between hosts"
@@ -90,21 +88,20 @@ def _slots(inner: StrategySpec) -> int:
 
 def over_ranks(spec: StrategySpec) -> StrategySpec:
     """``dcp`` and a user's class are collective already, and get the process group as it is."""
-    first = spec.name.partition("+")[0]
-    if first == "dcp":
+    if spec.rank_support is RankSupport.COLLECTIVE_IN_ONE_DIRECTORY:
         return replace(spec, needs=spec.needs | {SHARED})
-    if spec.users_own:
+    if spec.rank_support is RankSupport.COLLECTIVE:
         return spec
-    if first not in (*PLACEMENTS, "durable"):
+    if spec.rank_support is RankSupport.NONE:
         raise BadInputError(
             f"{spec.name} runs in one process only. With several ranks, choose a recipe, durable, "
             "dcp or your own class."
         )
     # The wait for the other ranks belongs in the background too, so the snapshot goes outside.
-    inner = resolve(spec.name.removesuffix("+async"), spec.format)
+    inner = spec.blocking or spec
 
     def build(directory: Path, layout: Layout) -> Strategy:
         sharded = Sharded(directory, layout, inner)
-        return sharded if inner.name == spec.name else InBackground(sharded)
+        return sharded if inner is spec else InBackground(sharded)
 
     return replace(spec, build=build, keeps=inner.keeps * _slots(inner))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from durabench.records.errors import BadInputError
 from durabench.records.names import hint, quoted
-from durabench.strategies.contract import Strategy, StrategySpec
+from durabench.strategies.contract import RankSupport, Strategy, StrategySpec
 
 _CONTRACT = "It needs __init__(directory), save(state, step) and load()."
 
@@ -52,7 +52,13 @@ def check_class(name: str) -> None:
 def class_spec(name: str, make: Callable[[Path], Strategy]) -> StrategySpec:
     # It may take a snapshot, and keep two. If it keeps more, the control run finds that out.
     return StrategySpec(
-        name, "own", lambda directory, _: make(directory), keeps=2, copies=1, users_own=True
+        name,
+        "own",
+        lambda directory, _: make(directory),
+        keeps=2,
+        copies=1,
+        users_own=True,
+        rank_support=RankSupport.COLLECTIVE,
     )
 
 

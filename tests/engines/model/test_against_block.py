@@ -15,8 +15,8 @@ from durabench.engines.model import engine
 from durabench.records.errors import UntestableError
 from durabench.records.sizes import KIB
 from durabench.records.verdicts import Verdict
+from durabench.snippets.recipes import PLACEMENTS
 from durabench.storage.filesystems import parse_filesystem
-from durabench.strategies.grammar import PLACEMENTS
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
 from durabench.subjects.subject import Budget

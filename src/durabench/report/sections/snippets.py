@@ -4,7 +4,7 @@ from textwrap import indent
 
 from durabench.report.analysis.grid import Row
 from durabench.report.blocks import Code
-from durabench.report.wording import PLACEMENTS
+from durabench.snippets.recipes import PLACEMENTS
 
 _LIBRARY = {
     "durable": """\

@@ -19,6 +19,7 @@ FORMATS = {
 
 class Format(Protocol):
     SUFFIX: str
+    LOADER_VERIFIES: bool
 
     def check(self, layout: Layout) -> None:
         """Raises ``BadInputError`` for tensors that it cannot hold."""

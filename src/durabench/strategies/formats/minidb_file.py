@@ -15,6 +15,7 @@ from durabench.records.errors import BadInputError
 from durabench.strategies.contract import Layout, State
 
 SUFFIX = ".minidb"
+LOADER_VERIFIES = False
 
 _MARKED = re.compile(r"(.*):bits:([a-z0-9_]+):([0-9,]*)", re.DOTALL)
 

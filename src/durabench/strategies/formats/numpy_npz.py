@@ -12,6 +12,7 @@ import torch
 from durabench.strategies.contract import Layout, State
 
 SUFFIX = ".npz"
+LOADER_VERIFIES = True
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

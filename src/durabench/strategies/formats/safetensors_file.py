@@ -15,6 +15,7 @@ from durabench.records.errors import BadInputError
 from durabench.strategies.contract import Layout, State
 
 SUFFIX = ".safetensors"
+LOADER_VERIFIES = False
 
 _DTYPES = {
     torch.float64: "F64",

@@ -11,6 +11,7 @@ import torch.utils.serialization
 from durabench.strategies.contract import Layout, State
 
 SUFFIX = ".pt"
+LOADER_VERIFIES = False
 
 
 def check(layout: Layout) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from durabench.strategies.contract import Layout, State, StrategySpec
+from durabench.strategies.contract import Layout, RankSupport, State, StrategySpec
 from durabench.strategies.libraries.extras import require
 from durabench.strategies.libraries.job import untouched
 from durabench.strategies.libraries.numbered import newest_first
@@ -121,4 +121,5 @@ def spec(steps: bool = False, background: bool = False) -> StrategySpec:
         needs=frozenset({"rename", "fsync"}),
         libraries=("torch",),
         stateless=True,
+        rank_support=RankSupport.COLLECTIVE_IN_ONE_DIRECTORY,
     )

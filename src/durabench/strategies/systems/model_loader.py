@@ -49,4 +49,6 @@ def spec() -> StrategySpec:
         copies=1,
         needs=DURABLE_CALLS,
         libraries=("torch", "zlib-ng"),
+        proven=True,
+        loader_verifies=True,
     )

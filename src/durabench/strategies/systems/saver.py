@@ -27,4 +27,6 @@ def spec() -> StrategySpec:
         keeps=KEPT,
         needs=DURABLE_CALLS,
         libraries=("torch", "zlib-ng"),
+        proven=True,
+        loader_verifies=True,
     )

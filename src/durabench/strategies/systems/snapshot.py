@@ -29,4 +29,6 @@ def spec() -> StrategySpec:
         keeps=KEPT,
         needs=DURABLE_CALLS,
         libraries=("protobuf", "zlib-ng"),
+        proven=True,
+        loader_verifies=True,
     )
