@@ -59,6 +59,7 @@ class FileModelLoader:
         self._saver: BackgroundSaver | None = None
         self._started = False
         self._serial = 0
+        self._leftovers_adopted = False
         self._callback_errors: deque[BaseException] = deque()
 
     def start(self) -> None:
@@ -91,7 +92,11 @@ class FileModelLoader:
         state = self._model.state_dict()
         with self._lock.writing() as fresh:
             if fresh:
+                self._leftovers_adopted = False
+            # The lock is fresh only once, and the save that took it may have failed just here.
+            if not self._leftovers_adopted:
                 self._adopt_leftovers()
+                self._leftovers_adopted = True
             storage = self._new_storage()
             saver = self._saver = self._saver or BackgroundSaver(_queue_length(state))
         # Outside the lock: this may wait for the thread on which a callback is calling save.

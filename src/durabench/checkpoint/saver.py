@@ -34,16 +34,21 @@ class Saver:
         self._directory = Path(savedir).absolute()
         self._max_to_keep = max_to_keep
         self._lock = WriterLock(self._directory)
-        #: Every name that the index can hold, if nobody else has written it.
-        self._known: set[str] = set()
+        #: Every name that the index can hold unless another writer has changed it. It is ``None``
+        #: until the index has been read under the current lock.
+        self._known: set[str] | None = None
 
     def save(self, save_dict: object, global_step: int) -> None:
         """Returns once the file and the index are on stable storage."""
         name = f"iteration_{operator.index(global_step):d}.pth"
         with self._lock.writing() as fresh:
-            older = [other for other in self._names_to_carry_on(fresh) if other != name]
+            if fresh:
+                self._known = None
+            listed = self._names_to_carry_on()
+            # If this save fails, the index still lists all of these, even files deleted by hand.
+            self._known = {*listed, name}
+            older = [old for old in listed if old != name and (self._directory / old).exists()]
             kept = [*older, name][-self._max_to_keep :]
-            self._known = {*older, name}
             # Tagged first, so that a crash can leave no file that a later save dare not delete.
             new = [] if os.path.lexists(self._directory / name) else [name]
             for loose in (*new, *(other for other in older if other not in kept)):
@@ -92,16 +97,16 @@ class Saver:
     def _paths(self, names: list[str]) -> list[Path]:
         return [self._directory / name for name in reversed(names)]
 
-    def _names_to_carry_on(self, fresh: bool) -> list[str]:
+    def _names_to_carry_on(self) -> list[str]:
         listed, trouble = self._listed()
         if trouble:
             warnings.warn(f"{trouble} It is being rebuilt.", stacklevel=3)
             # No index held more. The rest may have been set aside, and are not ours to delete.
             listed = listed[-self._max_to_keep :]
-        elif not fresh and not self._known.issuperset(listed):
+        elif self._known is not None and not self._known.issuperset(listed):
             # On a network mount, the lock may reach no further than this host.
             raise second_writer(self._directory, f"has changed {_INDEX}")
-        return [name for name in listed if (self._directory / name).exists()]
+        return listed
 
     def _listed(self) -> tuple[list[str], str]:
         """The checkpoints, oldest first, and what is wrong with the index, if anything."""
