@@ -15,7 +15,13 @@ def test_resumes_from_the_last_step_and_says_how_it_wrote(tmp_path, background, 
         assert (future is not None) is background
         if future:
             future.result(60)
-    assert {"serialize", "write", "fsync", "rename", "dirsync"} <= strategy.phases_s.keys()
+    assert {
+        "serialize",
+        "write",
+        "file_flush",
+        "rename",
+        "directory_flush",
+    } <= strategy.phases_s.keys()
     assert strategy.io_mode == save_with_receipt(None, tmp_path / "probe").io_mode
     resumed = spec(background).build(tmp_path, {}).load()
     assert described(resumed) == described({"weight": noise(999, 1)})

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Self
 
 from durabench.checkpoint import unheard
-from durabench.checkpoint.clock import phase
 from durabench.checkpoint.collector import collector_paused
 from durabench.checkpoint.files import StrPath, absolute
 from durabench.checkpoint.image import Image
 from durabench.checkpoint.pickling import Capture, capture
 from durabench.checkpoint.turns import Turns
 from durabench.checkpoint.writer import Receipt, write_archive
+from durabench.phases import Phase, timed
 
 
 class _Save(unheard.HeardFuture[Receipt]):
@@ -49,10 +49,10 @@ class BackgroundSaver:
     def save(self, obj: object, path: StrPath) -> Future[Receipt]:
         """Returns once ``obj`` is free to change. The future finishes once the file is durable."""
         path, phases_s = absolute(path), dict[str, float]()
-        with phase(phases_s, "queue"):
+        with timed(phases_s, Phase.QUEUE):
             image = self._take_image()
         try:
-            with phase(phases_s, "snapshot"), collector_paused():
+            with timed(phases_s, Phase.SNAPSHOT), collector_paused():
                 captured, storages = capture(obj)
                 image.take(captured, storages)
             save = _Save(image, partial(_write, captured, image, Turns(), path, phases_s))
@@ -186,7 +186,7 @@ class BackgroundSaver:
 def _write(
     captured: Capture, image: Image, turns: Turns, path: Path, phases_s: dict[str, float]
 ) -> Receipt:
-    with phase(phases_s, "serialize"):
+    with timed(phases_s, Phase.SERIALIZE):
         pickled = captured.pickle(turns.paced)
     put_storages = partial(image.put, turns)
     return write_archive(path, pickled, image.records, put_storages, phases_s, turns.paced)

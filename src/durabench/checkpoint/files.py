@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from durabench.checkpoint import siblings
-from durabench.checkpoint.clock import phase
+from durabench.phases import Phase, timed
 
 StrPath = str | os.PathLike[str]
 
@@ -80,7 +80,7 @@ def replacing(path: StrPath, phases_s: dict[str, float] | None = None) -> Iterat
     """A binary file whose contents are durably at ``path`` once the block has ended without an error.
 
     After an error, ``path`` is as it was, or, if the error followed the rename, new and whole.
-    The seconds spent on ``fsync``, ``rename`` and ``dirsync`` are added to ``phases_s``.
+    The seconds spent on the two flushes and the rename are added to ``phases_s``.
     """
     phases_s = {} if phases_s is None else phases_s
     final = Path(os.path.realpath(absolute(path)))
@@ -95,12 +95,12 @@ def replacing(path: StrPath, phases_s: dict[str, float] | None = None) -> Iterat
             with _closing(os.fdopen(os.dup(lock), "wb")) as file:
                 yield file
                 file.flush()
-                with phase(phases_s, "fsync"):
+                with timed(phases_s, Phase.FILE_FLUSH):
                     flush_file(file.fileno())
-            with phase(phases_s, "rename"):
+            with timed(phases_s, Phase.RENAME):
                 os.replace(staged, final)
         # The new name belongs to the directory, so flushing the file cannot keep it.
-        with phase(phases_s, "dirsync"):
+        with timed(phases_s, Phase.DIRECTORY_FLUSH):
             _flush_new_name(final)
 
 

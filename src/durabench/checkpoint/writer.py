@@ -10,11 +10,11 @@ from zlib_ng.zlib_ng import crc32
 
 from durabench.checkpoint import archive
 from durabench.checkpoint.archive import Record
-from durabench.checkpoint.clock import phase
 from durabench.checkpoint.disk import DiskFile
 from durabench.checkpoint.files import StrPath, absolute, replacing
 from durabench.checkpoint.pickling import capture
 from durabench.checkpoint.stream import Stream, streaming
+from durabench.phases import Phase, timed
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def save(obj: object, path: StrPath) -> None:
 
 def save_with_receipt(obj: object, path: StrPath) -> Receipt:
     path, phases_s = absolute(path), dict[str, float]()
-    with phase(phases_s, "serialize"):
+    with timed(phases_s, Phase.SERIALIZE):
         captured, storages = capture(obj)
         records = archive.place_storages(captured.sizes_bytes)
         pickled = captured.pickle()
@@ -57,7 +57,7 @@ def write_archive(
     sizes_bytes = ((archive.FOLDER + name, len(data)) for name, data in contents.items())
     last_records = archive.place(sizes_bytes, archive.end_of(storage_records))
     records = [*storage_records, *last_records]
-    with replacing(path, phases_s) as sibling, phase(phases_s, "write"):
+    with replacing(path, phases_s) as sibling, timed(phases_s, Phase.WRITE):
         file = DiskFile(sibling.fileno())
         with streaming(file, archive.file_bytes(records)) as stream:
             crcs = put_storages(stream)

@@ -6,8 +6,9 @@ default. Anything else takes a new ``FORMAT_VERSION`` and a migration.
 
 from typing import Annotated, Final, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator
 
+from durabench.phases import Phase
 from durabench.records.verdicts import EngineName, Fault, Verdict
 
 FORMAT_NAME: Final = "durabench"
@@ -122,12 +123,23 @@ class Timing(Cell):
     restore_memory_bytes: Count | None = None
     #: The most disk that the strategy's directory held during the save.
     peak_disk_bytes: Count | None = None
-    #: Any of snapshot, write, file_flush, rename, directory_flush and delete.
+    #: Seconds by the value of a ``Phase``. A user's own class may give any names.
     phases_s: dict[str, Seconds] = {}
     #: ``direct`` or ``buffered`` as really used, or empty when the strategy does not tell.
     io_mode: str = ""
     #: Set in a sustained run alone: when this save began, counted from the first.
     sustained_at_s: Seconds | None = None
+
+    @field_validator("phases_s")
+    @classmethod
+    def _rename_old_phases(
+        cls, phases_s: dict[str, float], so_far: ValidationInfo
+    ) -> dict[str, float]:
+        """The first release stored the durable writer's two flushes under other names."""
+        if so_far.data.get("format") == "own":
+            return phases_s
+        new_names = {"fsync": Phase.FILE_FLUSH.value, "dirsync": Phase.DIRECTORY_FLUSH.value}
+        return {new_names.get(name, name): time_s for name, time_s in phases_s.items()}
 
 
 class Baseline(_Model):

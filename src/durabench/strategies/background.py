@@ -1,10 +1,10 @@
 """``+async``: a copy into reused memory, then the blocking recipe on a thread."""
 
-import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 
+from durabench.phases import Phase, timed
 from durabench.strategies.contract import State, Strategy
 
 
@@ -16,11 +16,11 @@ class InBackground:
         self._thread = ThreadPoolExecutor(1, "recipe")
         self._in_flight: list[Future[object]] = []
         self._snapshot: State = {}
-        self._snapshot_s = 0.0
+        self._phases_s: dict[str, float] = {}
 
     @property
     def phases_s(self) -> dict[str, float]:
-        return {"snapshot": self._snapshot_s, **getattr(self._saver, "phases_s", {})}
+        return {**self._phases_s, **getattr(self._saver, "phases_s", {})}
 
     @property
     def io_mode(self) -> str:
@@ -29,9 +29,9 @@ class InBackground:
     def save(self, state: State, step: int) -> Future[object]:
         # The save before this one may still be reading the snapshot.
         wait(self._in_flight)
-        started_s = time.perf_counter()
-        self._snapshot = {name: self._copy(name, tensor) for name, tensor in state.items()}
-        self._snapshot_s = time.perf_counter() - started_s
+        self._phases_s = {}
+        with timed(self._phases_s, Phase.SNAPSHOT):
+            self._snapshot = {name: self._copy(name, tensor) for name, tensor in state.items()}
         self._in_flight = [self._thread.submit(self._saver.save, self._snapshot, step)]
         return self._in_flight[0]
 

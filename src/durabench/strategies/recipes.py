@@ -2,14 +2,13 @@
 
 import os
 import re
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from durabench.checkpoint.files import flush_directory, flush_file
+from durabench.phases import Phase, timed
 from durabench.snippets.recipes import Placement, Recipe
 from durabench.strategies.background import InBackground
 from durabench.strategies.contract import Layout, RankSupport, State, Strategy, StrategySpec
@@ -35,12 +34,12 @@ class RecipeSaver:
         marked = self._recipe.placement == "marker"
         if marked and _marker(final).exists():
             # Left by an earlier life of this step, it would vouch for a half-written file.
-            with self._phase("delete"):
+            with timed(self.phases_s, Phase.DELETE):
                 _marker(final).unlink()
             self._flush_directory()
         self._write(staged, lambda file: self._format.write(state, file))
         if staged != final:
-            with self._phase("rename"):
+            with timed(self.phases_s, Phase.RENAME):
                 os.replace(staged, final)
         # The new name belongs to the directory, so flushing the file cannot keep it.
         self._flush_directory()
@@ -48,7 +47,7 @@ class RecipeSaver:
             self._write(_marker(final), lambda file: None)
             self._flush_directory()
         if self._recipe.numbered:
-            with self._phase("delete"):
+            with timed(self.phases_s, Phase.DELETE):
                 self._delete_old(step)
 
     def load(self) -> State | None:
@@ -85,26 +84,17 @@ class RecipeSaver:
             self._path(old).unlink(missing_ok=True)
 
     def _write(self, path: Path, contents: Callable[[BinaryIO], None]) -> None:
-        with self._phase("write"), path.open("wb") as file:
+        with timed(self.phases_s, Phase.WRITE), path.open("wb") as file:
             contents(file)
             file.flush()
             if self._recipe.fsync:
-                with self._phase("file_flush"):
+                with timed(self.phases_s, Phase.FILE_FLUSH):
                     flush_file(file.fileno())
 
     def _flush_directory(self) -> None:
         if self._recipe.dirsync:
-            with self._phase("directory_flush"):
+            with timed(self.phases_s, Phase.DIRECTORY_FLUSH):
                 flush_directory(self._directory)
-
-    @contextmanager
-    def _phase(self, name: str) -> Iterator[None]:
-        """Adds the block's time to a phase, less that of the phases within it."""
-        started_s, counted_s = time.perf_counter(), sum(self.phases_s.values())
-        yield
-        inner_s = sum(self.phases_s.values()) - counted_s
-        own_s = max(time.perf_counter() - started_s - inner_s, 0)
-        self.phases_s[name] = self.phases_s.get(name, 0) + own_s
 
 
 def _marker(path: Path) -> Path:

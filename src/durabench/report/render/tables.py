@@ -4,10 +4,12 @@ from typing import Any
 
 import pandas as pd
 
+from durabench.phases import Phase
 from durabench.records.schema import Outcome, Timing
 from durabench.report.load.results import Results, Source
 
-PHASES = ("snapshot", "write", "file_flush", "rename", "directory_flush", "delete")
+#: The phases that have a column. The two left out are measured by the durable writer alone.
+PHASES = tuple(phase for phase in Phase if phase not in (Phase.QUEUE, Phase.SERIALIZE))
 
 _CELL = ("target", "filesystem", "strategy", "format", "size_bytes")
 _TIMING = (

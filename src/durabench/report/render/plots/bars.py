@@ -5,6 +5,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
+from durabench.phases import Phase
 from durabench.report.analysis.advice import Advice
 from durabench.report.analysis.intervals import TICK_S
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup
@@ -17,12 +18,12 @@ _FILLS: dict[str, dict[str, Any]] = {
     "unknown": {"facecolor": "white", "edgecolor": GREY},
 }
 _PHASES = {
-    "snapshot": ("#f0e442", "...."),
-    "write": (COLOURS[0], ""),
-    "file_flush": (COLOURS[5], "////"),
-    "rename": ("#000000", ""),
-    "directory_flush": (COLOURS[2], "||||"),
-    "delete": (COLOURS[3], "\\\\\\\\"),
+    Phase.SNAPSHOT: ("#f0e442", "...."),
+    Phase.WRITE: (COLOURS[0], ""),
+    Phase.FILE_FLUSH: (COLOURS[5], "////"),
+    Phase.RENAME: ("#000000", ""),
+    Phase.DIRECTORY_FLUSH: (COLOURS[2], "||||"),
+    Phase.DELETE: (COLOURS[3], "\\\\\\\\"),
     "other or unsplit": ("#d0d5dd", ""),
     "final_flush": ("white", "xxxx"),
 }

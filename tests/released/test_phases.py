@@ -1,0 +1,33 @@
+"""The first release called the durable writer's two flushes ``fsync`` and ``dirsync``."""
+
+import json
+
+import pytest
+
+from durabench.report.analysis.advice import Advice
+from durabench.report.load.results import load_results
+from durabench.report.render.plots.galleries import comparison_galleries
+from durabench.report.render.tables import timings_table
+from tests.report.test_plots import texts
+
+
+@pytest.fixture
+def durable_alone(released):
+    """The released result with only the timings of ``durable``, and the phases stored for them."""
+    records = [json.loads(line) for line in (released / "run.jsonl").read_text().splitlines()]
+    records = [r for r in records if r["kind"] != "timing" or r["strategy"] == "durable"]
+    path = released / "durable.jsonl"
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return load_results([path]), [r["phases_s"] for r in records if r["kind"] == "timing"]
+
+
+def test_the_table_has_the_flush_times(durable_alone):
+    results, stored = durable_alone
+    table = timings_table(results)
+    assert list(table["file_flush_s"]) == [phases_s["fsync"] for phases_s in stored] != []
+    assert list(table["directory_flush_s"]) == [phases_s["dirsync"] for phases_s in stored]
+
+
+def test_the_plot_has_the_flush_times(durable_alone):
+    plots = texts(comparison_galleries(Advice(durable_alone[0])))
+    assert {"file flush", "directory flush"} <= set(plots["Where the time goes"][0])
