@@ -1,6 +1,8 @@
-"""Any program, unchanged, as the subject of an engine: three shell commands.
+"""Lets an engine crash any program, unchanged, given as three shell commands.
 
-Its output is all that the run prints, on either stream.
+The setup command makes the starting state, the run command does the work to be crashed, and the check
+command exits with 0 if a crash state is good. In each, ``{dir}`` stands for the directory under test.
+``{output}`` stands for a file with all that the run had printed, on either stream, before the fault.
 """
 
 import os
@@ -21,46 +23,56 @@ from durabench.system.processes.children import (
     ChildError,
     adopt_orphans,
     call_forked,
+    describe_exit,
     forked,
     readable,
 )
-from durabench.system.syscalls.interceptor import raw_terminal
+from durabench.system.processes.terminal import MOST_OUTPUT_BYTES, raw_terminal
 
-#: A path that means the same to a shell whether it is bare, quoted, or inside another language.
+#: A path that needs no escaping: not in a shell command, in quotes, or in another language's string.
 PLAIN_PATH = re.compile(r"[\w./+-]+", re.ASCII)
 
 _PLACEHOLDER = re.compile(r"\{(dir|output)\}")
-_MOST_OUTPUT_BYTES = 64 * MIB
-_TAIL_BYTES = 300
-#: On a crash state, a check may take this many times as long as it did with no cut.
-_CHECK_PATIENCE, _LEAST_CHECK_S = 30, 10.0
+#: An error message quotes this much from the end of a command's output.
+_QUOTED_CHARACTERS = 300
+#: More is read than is quoted, because the text shrinks when long paths become placeholders.
+_READ_TAIL_BYTES = 16 * _QUOTED_CHARACTERS
+#: On a crash state, the check may take this many times as long as it did with no fault.
+_CHECK_PATIENCE = 30
+_LEAST_CHECK_S = 10.0
+#: A command's own time limit must expire before any outer one, since only it can say what hung.
+_OUTER_LIMIT_MARGIN_S = 10
+#: Longer than one tick of the clock from which the kernel takes file times.
+_FILE_TIME_TICK_S = 0.02
 
 
 @dataclass(frozen=True)
 class Program:
+    """A subject made of the three shell commands that ``durabench audit`` takes."""
+
     setup_command: str
     run_command: str
     check_command: str
-    #: A folder of our own, with a plain path.
+    #: A scratch folder whose path matches ``PLAIN_PATH``.
     workspace: Path
     #: The longest that any one command may take.
     limit_s: float
+    #: A tighter limit for the check, which ``rehearsed`` sets.
     check_limit_s: float | None = None
 
     @property
     def timeout_s(self) -> float:
-        # Later than our own limit, which can say which command hung.
-        return self.limit_s + 10
+        return self.limit_s + _OUTER_LIMIT_MARGIN_S
 
     def prepare(self, directory: Path) -> None:
         if not self.setup_command:
             return
-        if trouble := self._captured(self.setup_command, directory, self.limit_s):
-            raise BadInputError(f"--setup {trouble}. {_mend('--setup')}")
+        if problem := self._run_captured(self.setup_command, directory, self.limit_s):
+            raise BadInputError(f"--setup {problem}. {_remedy('--setup')}")
 
     def run(self, directory: Path, output: int) -> None:
-        if trouble := self._whole_run(directory, output):
-            raise BadInputError(f"With no cut, --run {trouble}. {_mend('--run')}")
+        if problem := self._run_and_wait_for_all(directory, output):
+            raise BadInputError(f"With no cut, --run {problem}. {_remedy('--run')}")
 
     def promised(self, output: bytes) -> bytes | None:
         """Return the output if the check reads it. Otherwise it cannot affect a verdict."""
@@ -71,17 +83,21 @@ class Program:
     def judge(self, directory: Path, output: bytes) -> Judgement:
         (self.workspace / "output").write_bytes(output)
         limit_s = self.check_limit_s or self.limit_s
-        if trouble := self._captured(self.check_command, directory, limit_s):
-            return Judgement(Verdict.FAILED, detail=f"--check {trouble}")
+        if problem := self._run_captured(self.check_command, directory, limit_s):
+            return Judgement(Verdict.FAILED, detail=f"--check {problem}")
         return Judgement(Verdict.INTACT)
 
     def rehearsed(self, directory: Path) -> "Program":
-        """Goes through all three commands with no cut, in an empty ``directory`` with no siblings."""
+        """Run all three commands with no fault, and return the program with its check's time limit.
+
+        Raises if a command fails or the run writes nothing. ``directory`` must be empty, and the
+        only entry in its parent.
+        """
         self.prepare(directory)
         before = _names_and_times(directory)
-        # File times move in ticks, and a quick rewrite could fall within the setup's own.
-        time.sleep(0.02)
-        output = self._run_alone(directory)
+        # A file that the run rewrote in the same clock tick as the setup would look unchanged.
+        time.sleep(_FILE_TIME_TICK_S)
+        output = self._run_unwatched(directory)
         if _names_and_times(directory) == before:
             raise UntestableError(
                 "--run wrote nothing under {dir}, so there was nothing to cut.",
@@ -93,62 +109,72 @@ class Program:
         patience_s = max(_LEAST_CHECK_S, _CHECK_PATIENCE * (time.monotonic() - started_s))
         return replace(self, check_limit_s=min(self.limit_s, patience_s))
 
-    def _run_alone(self, directory: Path) -> bytes:
-        reading, writing = raw_terminal()
-        output = bytearray()
+    def _run_unwatched(self, directory: Path) -> bytes:
+        """Run the run command with no engine watching, and return what it printed."""
 
         def body(channel: Channel) -> None:
-            channel.send(self._whole_run(directory, writing))
+            channel.send(self._run_and_wait_for_all(directory, terminal.writing_end))
 
-        try:
-            with forked(body) as child:
-                # The child keeps its own time limit, and then speaks.
-                while reading in readable([reading, child.channel.fileno()], self.timeout_s):
-                    output += os.read(reading, 1 << 16)
-                    if len(output) > _MOST_OUTPUT_BYTES:
-                        raise BadInputError("--run printed over 64 MiB. Make it print less.")
-                trouble = child.receive(self.timeout_s)
-            while readable([reading], 0):
-                output += os.read(reading, 1 << 16)
-        except ChildError as error:
-            trouble = str(error)
-        finally:
-            os.close(reading)
-            os.close(writing)
-        if trouble:
-            said = self._said(bytes(output), directory)
-            raise BadInputError(f"With no cut, --run {trouble}{said}. {_mend('--run')}")
-        return bytes(output)
+        with raw_terminal() as terminal:
+            try:
+                with forked(body) as child:
+                    # The child applies the time limit itself, and always ends with a message.
+                    sources = [terminal.reading_end, child.channel.fileno()]
+                    while terminal.reading_end in readable(sources, self.timeout_s):
+                        terminal.drain()
+                        if terminal.overflowed:
+                            raise BadInputError(
+                                f"--run printed over {MOST_OUTPUT_BYTES // MIB} MiB. "
+                                "Make it print less."
+                            )
+                    problem = child.receive(self.timeout_s)
+            except ChildError as error:
+                problem = str(error)
+            terminal.drain()
+        output = bytes(terminal.output)
+        if problem:
+            quotation = self._quote_output(output, directory)
+            raise BadInputError(f"With no cut, --run {problem}{quotation}. {_remedy('--run')}")
+        return output
 
-    def _captured(self, command: str, directory: Path, limit_s: float) -> str:
-        """What went wrong and what it last printed, or nothing."""
+    def _run_captured(self, command: str, directory: Path, limit_s: float) -> str:
+        """Run a command. Return "" if it succeeds, or else what went wrong and what it last printed."""
         with (self.workspace / "printed").open("w+b") as printed:
             try:
-                trouble = call_forked(
-                    lambda: self._shell(command, directory, printed.fileno(), limit_s), limit_s + 10
+                problem = call_forked(
+                    lambda: self._shell(command, directory, printed.fileno(), limit_s),
+                    limit_s + _OUTER_LIMIT_MARGIN_S,
                 )
             except ChildError as error:
                 raise UntestableError(
                     f"The process that starts the commands {error}.", "Check that /bin/sh works."
                 ) from None
-            printed.seek(max(0, printed.seek(0, os.SEEK_END) - 16 * _TAIL_BYTES))
-            return trouble and trouble + self._said(printed.read(), directory)
+            printed.seek(max(0, printed.seek(0, os.SEEK_END) - _READ_TAIL_BYTES))
+            return problem and problem + self._quote_output(printed.read(), directory)
 
-    def _whole_run(self, directory: Path, output: int) -> str:
-        """A launcher may return while its writer goes on, and that writer's work is the run's too."""
+    def _run_and_wait_for_all(self, directory: Path, output: int) -> str:
+        """Run the run command, and wait for every process that it starts.
+
+        A launcher may exit while the process that writes the checkpoint is still at work.
+        """
         adopt_orphans()
         return self._shell(self.run_command, directory, output, self.limit_s, orphans=True)
 
     def _shell(
         self, command: str, directory: Path, output: int, limit_s: float, orphans: bool = False
     ) -> str:
-        paths = {"dir": self._plain(directory), "output": self.workspace / "output"}
+        """Run a command in a shell. Return "" if it succeeds, or else what went wrong.
+
+        Call it only in a forked child: it takes over SIGALRM, and leaves a hung command running
+        for the parent to kill. With ``orphans``, it also waits for the processes left behind.
+        """
+        paths = {"dir": self._plain_path(directory), "output": self.workspace / "output"}
         line = _PLACEHOLDER.sub(lambda match: str(paths[match[1]]), command)
         shell = subprocess.Popen(
             line, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output
         )
-        # A timer ends the wait, since Popen's own timeout polls. Our caller kills what is left.
-        signal.signal(signal.SIGALRM, _time_is_up)
+        # A timer ends the wait, because Popen's own timeout polls and so notices an exit late.
+        signal.signal(signal.SIGALRM, _raise_timeout)
         signal.setitimer(signal.ITIMER_REAL, limit_s)
         try:
             status = shell.wait()
@@ -159,12 +185,13 @@ class Program:
         except TimeoutError:
             what = "was" if shell.returncode is None else "left a process that was"
             return f"{what} still running after {limit_s:.3g} s (see --timeout)"
-        if status < 0:
-            return f"died of signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with status {status}" if status else ""
+        return describe_exit(status) if status else ""
 
-    def _plain(self, directory: Path) -> Path:
-        """No quoting suits every place where ``{dir}`` may stand, so an odd path gets a plain link."""
+    def _plain_path(self, directory: Path) -> Path:
+        """Return a path to the directory that needs no quoting, through a symlink if necessary.
+
+        No one way of quoting is right in every place where a command may use ``{dir}``.
+        """
         if PLAIN_PATH.fullmatch(str(directory)):
             return directory
         link = self.workspace / "at"
@@ -172,25 +199,29 @@ class Program:
         link.symlink_to(directory.parent)
         return link / directory.name
 
-    def _said(self, printed: bytes, directory: Path) -> str:
-        """The last lines, without the paths of this machine."""
-        text = printed[-16 * _TAIL_BYTES :].decode(errors="replace")
+    def _quote_output(self, printed: bytes, directory: Path) -> str:
+        """Quote the end of a command's output on one line, with placeholders for local paths."""
+        text = printed[-_READ_TAIL_BYTES:].decode(errors="replace")
         names = {directory: "{dir}", self.workspace / "at" / directory.name: "{dir}"}
         for path, name in (names | {self.workspace / "output": "{output}"}).items():
             text = text.replace(str(path), name)
         text = " ".join(text.split())
         text = "".join(character if character.isprintable() else "?" for character in text)
-        return text and f": {'...' * (len(text) > _TAIL_BYTES)}{text[-_TAIL_BYTES:].rstrip('.')}"
+        if not text:
+            return ""
+        ellipsis = "..." if len(text) > _QUOTED_CHARACTERS else ""
+        return f": {ellipsis}{text[-_QUOTED_CHARACTERS:].rstrip('.')}"
 
 
-def _time_is_up(*_: object) -> None:
+def _raise_timeout(*_: object) -> None:
     raise TimeoutError
 
 
-def _mend(flag: str) -> str:
+def _remedy(flag: str) -> str:
     return f"Make {flag} work by itself first, with {{dir}} for its directory."
 
 
 def _names_and_times(directory: Path) -> dict[Path, tuple[int, int, int]]:
+    """Describe the tree so that any write shows, even one that replaces the directory itself."""
     statuses = {path: path.lstat() for path in directory.parent.rglob("*")}
     return {path: (s.st_ino, s.st_size, s.st_ctime_ns) for path, s in statuses.items()}

@@ -1,12 +1,10 @@
 """The process under the loop device: it serves reads from logs, and appends every write to one."""
 
-import ctypes
 import errno
 import mmap
 import os
 import select
 import shutil
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +16,7 @@ from durabench.engines.block.extents import Extent, ExtentMap
 from durabench.engines.block.log import ENTRY, Kind, data_path, index_path
 from durabench.records.errors import UntestableError
 from durabench.records.sizes import MIB
+from durabench.system.linux.libc import set_process_option
 from durabench.system.processes.children import Channel, Child, forked
 
 #: The longest that the recorder may go without coming round its loop.
@@ -119,7 +118,7 @@ def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
 
 def _serve(channel: Channel, size_bytes: int, shared: "memoryview[int]") -> None:
     # Write-back of the filesystem above waits for us, so we must never wait for it to free memory.
-    ctypes.CDLL(None).prctl(_PR_SET_IO_FLUSHER, 1, 0, 0, 0)
+    set_process_option(_PR_SET_IO_FLUSHER, 1)
     disk = _Disk(size_bytes, shared)
     connections: dict[int, fuse.Connection] = {}
     poller = select.poll()
@@ -137,7 +136,7 @@ def _serve(channel: Channel, size_bytes: int, shared: "memoryview[int]") -> None
             if isinstance(message, DiskContents):
                 disk.load(message)
             elif message == "connect":
-                device = socket.recv_fds(channel.socket, 1, 1)[1][0]
+                device = channel.receive_descriptor()
                 connections[device] = fuse.Connection(device, disk)
                 poller.register(device, select.POLLIN)
             channel.send(None)
@@ -180,7 +179,7 @@ class Recorder:
         try:
             self.child.channel.send(message)
             if descriptor is not None:
-                socket.send_fds(self.child.channel.socket, [b"."], [descriptor])
+                self.child.channel.send_descriptor(descriptor)
             if self.child.channel.receive() is None:
                 return
         except (EOFError, OSError):

@@ -1,7 +1,7 @@
-"""Takes away a file's unflushed data, as a flush or close that really fails may.
+"""Takes away a file's unflushed data, as a flush or close that really fails may do.
 
-An injected error leaves the data in the cache. Without this, a writer that ignores the error, or that
-flushes again and is told that all is well, would pass.
+An injected error only changes what the call returns, and leaves the data in the page cache. If the
+data stayed, a writer could pass by ignoring the error, or by flushing again until it succeeds.
 """
 
 import os
@@ -9,11 +9,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from durabench.system.syscalls.calls import FileCall, position_and_flags
+from durabench.system.syscalls.calls import FileCall
 
 
 class FlushedCopies:
-    """A copy of each file as it was when last flushed."""
+    """Keeps a copy of each file in a directory as it was when it was last flushed."""
 
     def __init__(self, directory: Path, copies: Path) -> None:
         self._directory = directory
@@ -22,7 +22,7 @@ class FlushedCopies:
         self._remember_all()
 
     def before(self, call: FileCall) -> None:
-        """Call it for every call that is about to be allowed."""
+        """Update the copies for a call that is about to be allowed. Pass every such call."""
         file = call.descriptor
         if call.notification.name == "syncfs":
             self._remember_all()
@@ -33,13 +33,14 @@ class FlushedCopies:
         elif call.notification.name in ("fsync", "fdatasync"):
             self._remember(file)
         elif call.action in ("write", "resize") and (copy := self._copy_of(file)).exists():
-            # Truncated since, or a new file under an old inode number: those bytes are gone.
+            # If the file is shorter than its copy, it has been truncated, or it is a new file with
+            # a reused inode number. Either way, the rest of the copy must not come back.
             os.truncate(copy, min(copy.stat().st_size, file.stat().st_size))
 
     def discard(self, call: FileCall) -> None:
-        """Puts the file back as last flushed, with zeros up to its present size."""
+        """Put the call's file back as it was last flushed, padded with zeros to its present size."""
         file = call.descriptor or self._directory / call.paths[0]
-        if not file.is_file() or (call.descriptor and _writes_through(call.descriptor)):
+        if not file.is_file() or _is_synchronous(call):
             return
         copy = self._copy_of(file)
         size_bytes = file.stat().st_size
@@ -62,5 +63,9 @@ class FlushedCopies:
         return self._copies / str(file.stat().st_ino)
 
 
-def _writes_through(descriptor: Path) -> bool:
-    return bool(position_and_flags(descriptor)[1] & os.O_DSYNC)
+def _is_synchronous(call: FileCall) -> bool:
+    """Return whether the call's file was opened so that every write flushes its own data."""
+    if call.descriptor is None:
+        return False
+    _, flags = call.notification.position_and_flags()
+    return bool(flags & os.O_DSYNC)

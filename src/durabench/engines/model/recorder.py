@@ -1,7 +1,8 @@
 """Runs a subject under ptrace, and records what it does to the directory.
 
-Sees: native code, threads and children.
-Leaves out: stores through mmap, io_uring and Linux AIO, which the caller finds by comparison.
+Calls from native code, threads and child processes are all recorded. Writes through ``mmap``, io_uring
+or Linux AIO make no system call that names a file, so the recorder cannot see them. The engine detects
+those afterwards, by comparing the trace with the real directory.
 """
 
 import os
@@ -18,27 +19,38 @@ from durabench.engines.model.observer import Observer, Watch
 from durabench.engines.model.trace import CallTrace
 from durabench.engines.model.trace_builder import TraceBuilder, unmodelled
 from durabench.records.errors import BadInputError, UntestableError
-from durabench.records.sizes import MIB
-from durabench.system.processes.children import Channel, ChildError, call_forked, describe, readable
+from durabench.records.sizes import KIB, MIB
+from durabench.system.processes.children import (
+    Channel,
+    ChildError,
+    call_forked,
+    describe,
+    describe_exit,
+    readable,
+)
+from durabench.system.processes.terminal import MOST_OUTPUT_BYTES, Terminal, raw_terminal
 from durabench.system.syscalls import ptrace
-from durabench.system.syscalls.interceptor import raw_terminal
 
-#: A subject that never falls silent is stopped after this many of its time limits.
+#: Any sign of life restarts a subject's time limit, so its whole run is bounded by this many limits.
 _MOST_TIMEOUTS = 10
-_MOST_OUTPUT_BYTES = 64 * MIB
+#: The time that the tracer gets, beyond the subject's, to read the starting state and send the trace.
+_TRACER_MARGIN_S = 60
+_POLL_S = 0.05
+_PIPE_BYTES = 64 * KIB
+#: The signals that stop a whole process until it gets SIGCONT.
 _GROUP_STOPS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
 def record(run: Callable[[int], None], root: Path, data: Path, timeout_s: float) -> CallTrace:
-    """What ``run``, given its output descriptor, does under ``root``. Its bytes go to ``data``.
+    """Call ``run`` with a descriptor to print to, and return the trace of what it does under ``root``.
 
-    Raises ``ChildError`` if it raises, dies or hangs. Nothing that it started is left running.
+    The bytes that it writes are stored in the file ``data``. Raises ``ChildError`` if ``run`` raises,
+    dies or hangs. Nothing that it started is left running.
     """
     ptrace.check_platform()
-    # A tracer waits for any child at all, so it must be a process with no others.
-    result = call_forked(
-        lambda: _trace(run, root, data, timeout_s), timeout_s * (_MOST_TIMEOUTS + 1) + 60
-    )
+    # The tracer waits for any child at all, so it must be a process that has no other children.
+    limit_s = timeout_s * (_MOST_TIMEOUTS + 1) + _TRACER_MARGIN_S
+    result = call_forked(lambda: _trace(run, root, data, timeout_s), limit_s)
     if isinstance(result, ChildError):
         raise result
     return result
@@ -47,30 +59,32 @@ def record(run: Callable[[int], None], root: Path, data: Path, timeout_s: float)
 def _trace(
     run: Callable[[int], None], root: Path, data: Path, timeout_s: float
 ) -> CallTrace | ChildError:
+    """Fork the subject and trace it. Its failure is returned, to tell it from the tracer's own."""
     ptrace.become_traceable()
     try:
-        with data.open("wb") as data_file:
-            terminal, output = raw_terminal()
+        with data.open("wb") as data_file, raw_terminal() as terminal:
             ours, theirs = map(Channel, socket.socketpair())
+            # A plain fork, because `forked` reaps its child, and a tracer must see every stop itself.
             pid = os.fork()
             if pid == 0:
-                os.close(terminal)
+                os.close(terminal.reading_end)
                 data_file.close()
                 ours.socket.close()
-                _be_subject(run, output, theirs)
+                _run_subject(run, terminal.writing_end, theirs)
             ptrace.seize(pid)
-            ledger = TraceBuilder(os.path.realpath(root), data_file)
-            _Tracer(pid, ours, terminal, ledger).follow(timeout_s)
-            return ledger.trace()
+            builder = TraceBuilder(os.path.realpath(root), data_file)
+            _Tracer(pid, ours, terminal, builder).follow(timeout_s)
+            return builder.trace()
     except ChildError as error:
         return error
     except OSError as error:
         unmodelled(f"recording it failed ({error.strerror})")
 
 
-def _be_subject(run: Callable[[int], None], output: int, channel: Channel) -> NoReturn:
+def _run_subject(run: Callable[[int], None], output: int, channel: Channel) -> NoReturn:
     try:
         os.setsid()
+        # Wait to be seized: with no tracer, the filter would fail every call that it picks.
         channel.receive()
         ptrace.install_filter()
         run(output)
@@ -80,42 +94,50 @@ def _be_subject(run: Callable[[int], None], output: int, channel: Channel) -> No
     except BaseException as error:
         channel.send(ChildError(f"raised {describe(error)}"))
     finally:
-        # Exiting would cut short a call that one of its threads is making. The tracer ends it.
+        # Exiting could cut short a call that another thread is making, so wait to be killed.
         with suppress(BaseException):
             channel.receive()
         os._exit(1)
 
 
 class _Tracer:
-    def __init__(self, pid: int, channel: Channel, terminal: int, ledger: TraceBuilder) -> None:
+    """The event loop that handles each stop of the subject's threads, and resumes them.
+
+    Calls that change the directory are *exclusive*: they run one at a time, so that each change can
+    be attributed to one call. Flushes overlap freely with other calls.
+    """
+
+    def __init__(
+        self, pid: int, channel: Channel, terminal: Terminal, builder: TraceBuilder
+    ) -> None:
         self._pid = pid
         self._channel = channel
         self._terminal = terminal
-        self._ledger = ledger
-        self._observer = Observer(ledger)
+        self._builder = builder
+        self._observer = Observer(builder)
+        #: The watched calls that have started and not yet returned, by thread.
         self._running: dict[int, Watch] = {}
-        #: The thread whose exclusive call is running, and those that wait their turn.
-        self._holder: int | None = None
+        #: The thread whose exclusive call is running, and the threads that wait to make theirs.
+        self._exclusive_thread: int | None = None
         self._queue: deque[int] = deque()
         self._finished = False
-        self._output_bytes = 0
         self._alive_at_s = time.monotonic()
 
     def follow(self, timeout_s: float) -> None:
-        """Lets the subject start, and returns once it has finished."""
-        woken, wake = os.pipe2(os.O_NONBLOCK)
+        """Let the subject start, and return once it has finished."""
+        # Each stop raises SIGCHLD, which writes to this pipe and so ends the poll below.
+        wakeup_reader, wakeup_writer = os.pipe2(os.O_NONBLOCK)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        os.set_blocking(self._terminal, False)
+        signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
         self._channel.send(None)
         limit_s = timeout_s * _MOST_TIMEOUTS
         deadline_s = time.monotonic() + limit_s
-        while not self._finished or self._holder is not None:
+        while not self._finished or self._exclusive_thread is not None:
             thread_id, status = os.waitpid(-1, os.WNOHANG | ptrace.WAIT_ALL)
-            sources = [woken, self._terminal, self._channel.fileno()]
-            ready = readable(sources, 0 if thread_id else 0.05)
-            if woken in ready:
-                os.read(woken, 1 << 16)
+            sources = [wakeup_reader, self._terminal.reading_end, self._channel.fileno()]
+            ready = readable(sources, 0 if thread_id else _POLL_S)
+            if wakeup_reader in ready:
+                os.read(wakeup_reader, _PIPE_BYTES)
             self._drain()
             if self._channel.fileno() in ready:
                 if error := self._channel.receive():
@@ -130,22 +152,20 @@ class _Tracer:
         self._drain()
 
     def _drain(self) -> None:
-        with suppress(BlockingIOError):
-            while data := os.read(self._terminal, 1 << 16):
-                self._ledger.output += data
-                self._output_bytes += len(data)
-                self._alive_at_s = time.monotonic()
-                if self._output_bytes > _MOST_OUTPUT_BYTES:
-                    unmodelled(f"it prints more than {_MOST_OUTPUT_BYTES // MIB} MiB")
+        if printed := self._terminal.drain():
+            self._builder.output += printed
+            self._alive_at_s = time.monotonic()
+        if self._terminal.overflowed:
+            unmodelled(f"it prints more than {MOST_OUTPUT_BYTES // MIB} MiB")
 
     def _handle(self, thread_id: int, status: int) -> None:
-        # A thread that is killed while it is stopped reports its death next.
+        # A stopped thread may be killed at any time. Its death then arrives as the next event.
         with suppress(ProcessLookupError):
             if os.WIFSTOPPED(status):
-                self._stopped(thread_id, os.WSTOPSIG(status), status >> 16)
+                self._stopped(thread_id, os.WSTOPSIG(status), ptrace.stop_event(status))
             else:
                 self._ended(thread_id, os.waitstatus_to_exitcode(status))
-        while self._queue and self._holder is None:
+        while self._queue and self._exclusive_thread is None:
             with suppress(ProcessLookupError):
                 self._enter(self._queue.popleft())
 
@@ -160,28 +180,30 @@ class _Tracer:
             ptrace.resume(thread_id, ptrace.CONTINUE, 0 if event else signal_number)
 
     def _enter(self, thread_id: int) -> None:
+        """Handle a thread that is about to make a call. After the run's end, it stays stopped."""
         if self._finished:
             return
         call = ptrace.stopped_call(thread_id)
         try:
             watch = self._observer.watch(call) if call else None
         except OSError:
-            # Raises ProcessLookupError if the cause is that it has just been killed.
+            # If the error came from the thread's being killed, this raises ProcessLookupError.
             ptrace.stopped_call(thread_id)
             raise
         if watch is None:
             ptrace.resume(thread_id)
             return
-        if watch.exclusive and self._holder is not None:
+        if watch.exclusive and self._exclusive_thread is not None:
             self._queue.append(thread_id)
             return
         if watch.exclusive:
-            self._ledger.add_output()
-            self._holder = thread_id
+            self._builder.add_output()
+            self._exclusive_thread = thread_id
         self._running[thread_id] = watch
         ptrace.resume(thread_id, ptrace.UNTIL_RETURN)
 
     def _leave(self, thread_id: int) -> None:
+        """Handle a thread whose watched call has returned, and record the call if it succeeded."""
         result = ptrace.result(thread_id)
         if (watch := self._release(thread_id)) and result >= 0:
             watch.record(result)
@@ -190,12 +212,10 @@ class _Tracer:
 
     def _ended(self, thread_id: int, code: int) -> None:
         self._release(thread_id)
-        if thread_id == self._pid and code < 0:
-            raise ChildError(f"died of signal {-code} ({signal.strsignal(-code)})")
         if thread_id == self._pid:
-            raise ChildError(f"exited with status {code}")
+            raise ChildError(describe_exit(code))
 
     def _release(self, thread_id: int) -> Watch | None:
-        if self._holder == thread_id:
-            self._holder = None
+        if self._exclusive_thread == thread_id:
+            self._exclusive_thread = None
         return self._running.pop(thread_id, None)

@@ -12,7 +12,9 @@ ROOT = 0
 #: The name of the directory under test inside that folder.
 DIRECTORY_NAME = "data"
 
-Mode = Annotated[int, Field(ge=0, le=0o777)]
+#: The part of a file's mode that a trace keeps.
+PERMISSION_BITS = 0o777
+Mode = Annotated[int, Field(ge=0, le=PERMISSION_BITS)]
 
 
 @dataclass(frozen=True)

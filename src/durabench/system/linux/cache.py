@@ -12,13 +12,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from durabench.checkpoint.files import flush_file
+from durabench.system.linux.libc import LIBC
 from durabench.system.linux.mount_table import mount_of
 
-_LIBC = ctypes.CDLL(None)
-_LIBC.mmap.restype = ctypes.c_void_p
-_LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_LIBC.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+LIBC.mmap.restype = ctypes.c_void_p
+LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+LIBC.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _NO_SUCH_FLUSH = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
 _NO_DIRECTORY_FLUSH = _NO_SUCH_FLUSH | {errno.EBADF, errno.EACCES, errno.EPERM}
@@ -98,16 +98,16 @@ def cached_pages(descriptor: int) -> int | None:
     size_bytes = os.fstat(descriptor).st_size
     if not size_bytes:
         return 0
-    address = _LIBC.mmap(None, size_bytes, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    address = LIBC.mmap(None, size_bytes, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == _MAP_FAILED:
         return None
     try:
         pages = ctypes.create_string_buffer(-(-size_bytes // mmap.PAGESIZE))
-        if _LIBC.mincore(address, size_bytes, pages):
+        if LIBC.mincore(address, size_bytes, pages):
             return None
         return len(pages) - pages.raw.count(0)
     finally:
-        _LIBC.munmap(address, size_bytes)
+        LIBC.munmap(address, size_bytes)
 
 
 def disk_usage_bytes(directory: Path) -> int:

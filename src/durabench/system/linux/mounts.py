@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from durabench.system.linux.libc import AT_FDCWD, LIBC, checked
 from durabench.system.processes.children import uninterrupted
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
 # The same numbers on every architecture.
 _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = 429, 430, 431, 432
 _SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
-_CLOSE_ON_EXEC, _FROM_DESCRIPTOR, _AT_FDCWD = 1, 4, -100
+_CLOSE_ON_EXEC, _FROM_DESCRIPTOR = 1, 4
 _DETACH, _NO_FOLLOW = 2, 8
 _NEW_MOUNT_NAMESPACE = 0x20000
 _RECURSIVE_SLAVE = 0x4000 | 0x80000
@@ -26,13 +26,6 @@ _BUSY_WAIT_S = 2.0
 
 class MountError(OSError):
     """``strerror`` holds the kernel's own words, where it had any."""
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, os.strerror(number))
-    return result
 
 
 @contextmanager
@@ -58,7 +51,7 @@ def mounted(
                 before_attach(root)
             with uninterrupted():
                 target = os.fsencode(point)
-                _checked(_LIBC.syscall(_MOVE_MOUNT, root, b"", _AT_FDCWD, target, _FROM_DESCRIPTOR))
+                checked(LIBC.syscall(_MOVE_MOUNT, root, b"", AT_FDCWD, target, _FROM_DESCRIPTOR))
                 cleanup.callback(_unmount, point)
         yield point
 
@@ -67,16 +60,16 @@ def _create(kind: str, source: str, options: Sequence[str]) -> int:
     attributes = sum(_ATTRIBUTES.get(option, 0) for option in set(options))
     settings = [f"source={source}", *(option for option in options if option not in _ATTRIBUTES)]
     with (
-        _closed(_checked(_LIBC.syscall(_FSOPEN, kind.encode(), _CLOSE_ON_EXEC))) as context,
+        _closed(checked(LIBC.syscall(_FSOPEN, kind.encode(), _CLOSE_ON_EXEC))) as context,
         _kernel_log(Path(source).name) as logged,
     ):
         try:
             for setting in settings:
                 key, equals, value = os.fsencode(setting).partition(b"=")
                 command = (_SET_STRING, key, value) if equals else (_SET_FLAG, key, None)
-                _checked(_LIBC.syscall(_FSCONFIG, context, *command, 0))
-            _checked(_LIBC.syscall(_FSCONFIG, context, _CREATE, None, None, 0))
-            return _checked(_LIBC.syscall(_FSMOUNT, context, _CLOSE_ON_EXEC, attributes))
+                checked(LIBC.syscall(_FSCONFIG, context, *command, 0))
+            checked(LIBC.syscall(_FSCONFIG, context, _CREATE, None, None, 0))
+            return checked(LIBC.syscall(_FSMOUNT, context, _CLOSE_ON_EXEC, attributes))
         except OSError as error:
             said = [line[2:].strip() for line in _messages(context) if line.startswith("e ")]
             reason = "; ".join(said or logged()[-2:]) or error.strerror
@@ -112,24 +105,24 @@ def _unmount(point: Path) -> None:
     """One that stays busy is detached, and goes with its last user."""
     deadline_s = time.monotonic() + _BUSY_WAIT_S
     with uninterrupted():
-        while _LIBC.umount2(os.fsencode(point), _NO_FOLLOW):
+        while LIBC.umount2(os.fsencode(point), _NO_FOLLOW):
             if ctypes.get_errno() != errno.EBUSY or time.monotonic() > deadline_s:
-                _LIBC.umount2(os.fsencode(point), _DETACH | _NO_FOLLOW)
+                LIBC.umount2(os.fsencode(point), _DETACH | _NO_FOLLOW)
                 return
             time.sleep(0.01)
 
 
 def keep_mounts_private() -> None:
     """This process's later mounts are hidden from others, and go when it does, even by SIGKILL."""
-    _checked(_LIBC.unshare(_NEW_MOUNT_NAMESPACE))
-    _checked(_LIBC.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE_SLAVE), None))
+    checked(LIBC.unshare(_NEW_MOUNT_NAMESPACE))
+    checked(LIBC.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE_SLAVE), None))
 
 
 def write_back(descriptor: int) -> None:
     """Writes out all that is dirty on this one filesystem, and commits it."""
-    _checked(_LIBC.syncfs(descriptor))
+    checked(LIBC.syncfs(descriptor))
 
 
 def probe(kind: str) -> None:
     """Raises ``OSError`` unless this process may mount, and the kernel has this filesystem."""
-    os.close(_checked(_LIBC.syscall(_FSOPEN, kind.encode(), _CLOSE_ON_EXEC)))
+    os.close(checked(LIBC.syscall(_FSOPEN, kind.encode(), _CLOSE_ON_EXEC)))

@@ -1,10 +1,10 @@
-"""Forked children that can be killed whole, and that are waited for only so long.
+"""Runs a function in a forked child, which can be killed together with all that it started.
 
-Forking is what makes a fresh process cost milliseconds with torch already imported. It is safe as
-long as the parent runs no threads of its own.
+Code under test always runs in such a child, and every wait for one has a time limit. A fork gives a
+fresh process in milliseconds, with torch already imported. Forking is safe as long as the parent runs
+no threads of its own.
 """
 
-import ctypes
 import os
 import pickle
 import select
@@ -21,37 +21,48 @@ from typing import Any, NoReturn, TypeVar
 import psutil
 
 from durabench.records.errors import BadInputError, UntestableError
+from durabench.system.linux.libc import LIBC, set_process_option
 
 _T = TypeVar("_T")
 _LENGTH = struct.Struct("<Q")
-_LIBC = ctypes.CDLL(None)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _OMP_PAUSE_SOFT = 1
 _EXIT_WAIT_S = 120.0
 _POLL_S = 0.05
+#: Most children die at once, so the wait for a killed one starts with short pauses, which grow.
+_FIRST_PAUSE_S, _PAUSE_GROWTH = 0.0002, 1.1
+_LEAST_TIME_LIMIT_S, _SLOWEST_BYTES_PER_S = 20, 10e6
+_MOST_ERROR_CHARACTERS = 300
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 class ChildError(Exception):
-    """The child raised, died or hung. The text completes a sentence that starts with its name."""
+    """A child raised, died or hung. The message completes a sentence such as "The writer ..."."""
 
 
 def time_limit_s(size_bytes: int) -> float:
-    """How long one save or load may take before it counts as hung: it allows for 10 MB/s."""
-    return 20 + size_bytes / 10e6
+    """Return how long one save or load of this size may take before it counts as hung."""
+    return _LEAST_TIME_LIMIT_S + size_bytes / _SLOWEST_BYTES_PER_S
+
+
+def describe_exit(code: int) -> str:
+    """Say how a process ended, given its exit status or its negated signal number."""
+    if code < 0:
+        return f"died of signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with status {code}"
 
 
 def describe(error: BaseException) -> str:
-    """An exception on one line."""
-    text = " ".join(str(error).split())[:300]
+    """Describe an exception in one line."""
+    text = " ".join(str(error).split())[:_MOST_ERROR_CHARACTERS]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 class Channel:
-    """Messages between a parent and its child.
+    """One end of a connection that carries pickled messages between a parent and its child.
 
-    Sends with ``sendto``, which no engine watches, so a message never counts as a file operation.
+    It sends with ``sendto``, which no engine watches, so a message never counts as a file operation.
     """
 
     def __init__(self, end: socket.socket) -> None:
@@ -65,9 +76,20 @@ class Channel:
         self.socket.sendall(_LENGTH.pack(len(data)) + data)
 
     def receive(self) -> Any:
-        """The next message. Raises ``EOFError`` once the other side has gone."""
+        """Return the next message. Raises ``EOFError`` once the other side has gone."""
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
         return pickle.loads(self._read(length))
+
+    def send_descriptor(self, descriptor: int) -> None:
+        """Give the other side its own descriptor for one of this process's open files."""
+        socket.send_fds(self.socket, [b"."], [descriptor])
+
+    def receive_descriptor(self) -> int:
+        """Return what the other side passed to ``send_descriptor``. Raises ``EOFError`` if it died."""
+        _, descriptors, _, _ = socket.recv_fds(self.socket, bufsize=1, maxfds=1)
+        if not descriptors:
+            raise EOFError
+        return descriptors[0]
 
     def _read(self, length: int) -> bytes:
         data = bytearray()
@@ -83,13 +105,15 @@ class Channel:
 
 
 class _Raised:
+    """The message by which a child reports an exception. Foreign ones may not pickle, so go as text."""
+
     def __init__(self, error: BaseException) -> None:
-        self.ours = error if isinstance(error, BadInputError | UntestableError) else None
+        self.error = error if isinstance(error, BadInputError | UntestableError) else None
         self.text = describe(error)
 
 
 def readable(descriptors: list[int], timeout_s: float) -> dict[int, int]:
-    """The poll events of those that can be read, or that were hung up."""
+    """Wait until a descriptor can be read or is hung up, and return the poll events of each that is."""
     poller = select.poll()
     for descriptor in descriptors:
         poller.register(descriptor, select.POLLIN)
@@ -98,7 +122,7 @@ def readable(descriptors: list[int], timeout_s: float) -> dict[int, int]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds back Ctrl-C and SIGTERM until the block ends, so that a clean-up is never half done."""
+    """Hold back Ctrl-C and SIGTERM until the block ends, so that a clean-up is never half done."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         yield
@@ -115,9 +139,12 @@ class Child:
         self._status: int | None = None
 
     def receive(self, timeout_s: float) -> Any:
-        """The next message, or a ``ChildError``. Our own two errors cross over as they are."""
+        """Return the child's next message, or raise ``ChildError`` if it raises, dies or hangs.
+
+        A ``BadInputError`` or ``UntestableError`` in the child is raised here unchanged.
+        """
         deadline_s = time.monotonic() + timeout_s
-        # Its own children may hold the channel open, so silence does not show that it lives.
+        # The child's own children may hold the channel open, so it can die without hanging up.
         while not readable([self.channel.fileno()], min(_POLL_S, timeout_s)):
             if self.exited() and not readable([self.channel.fileno()], 0):
                 raise self._died()
@@ -128,37 +155,37 @@ class Child:
         except (EOFError, TimeoutError):
             raise self._died() from None
         if isinstance(message, _Raised):
-            raise message.ours or ChildError(f"raised {message.text}")
+            raise message.error or ChildError(f"raised {message.text}")
         return message
 
     def exited(self) -> bool:
-        """Whether it has ended. It is left unreaped, so that its id cannot yet be reused."""
+        """Return whether the child has ended. It is not reaped, so its id cannot be reused yet."""
         if self._status is not None:
             return True
         return bool(psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE)
 
     def kill(self) -> None:
-        """SIGKILLs it and all that it started, and waits until none of them can write any more."""
+        """SIGKILL the child and all its descendants, and wait until none of them can write."""
         if self._status is not None:
             return
         with uninterrupted():
-            # Frozen first, so that no part of it can react to the death of another.
+            # Stop them all first, so that no process can react to the death of another.
             self._signal_group(signal.SIGSTOP)
-            family = [] if _newest_pid() == self.pid else _descendants(self.pid)
+            descendants = _descendants(self.pid)
             self._signal_group(signal.SIGKILL)
-            for pid in (self.pid, *family):
+            for pid in (self.pid, *descendants):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             deadline_s = time.monotonic() + _EXIT_WAIT_S
-            pause_s = 0.0002
+            pause_s = _FIRST_PAUSE_S
             while time.monotonic() < deadline_s:
                 if self._status is None:
                     pid, status = os.waitpid(self.pid, os.WNOHANG)
                     self._status = status if pid else None
-                if self._status is not None and not any(map(_running, family)):
+                if self._status is not None and not any(map(_running, descendants)):
                     return
                 time.sleep(pause_s)
-                pause_s = min(pause_s * 1.1, _POLL_S)
+                pause_s = min(pause_s * _PAUSE_GROWTH, _POLL_S)
 
     def _signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -166,21 +193,21 @@ class Child:
 
     def _died(self) -> ChildError:
         self.kill()
-        code = os.waitstatus_to_exitcode(self._status or 0)
-        if code < 0:
-            return ChildError(f"died of signal {-code} ({signal.strsignal(-code)})")
-        return ChildError(f"exited with status {code}")
+        return ChildError(describe_exit(os.waitstatus_to_exitcode(self._status or 0)))
 
 
 def _newest_pid() -> int | None:
-    """A process that is still the newest has started none, which saves reading all of /proc."""
+    """Return the process id that the kernel gave out last, if it will say."""
     with suppress(OSError, ValueError), open("/proc/sys/kernel/ns_last_pid", "rb") as file:
         return int(file.read())
     return None
 
 
 def _descendants(pid: int) -> list[int]:
-    """Those that left the process group too."""
+    """Return the ids of a process's descendants, even of those that left its process group."""
+    # The newest process cannot have started any, and knowing that saves reading all of /proc.
+    if _newest_pid() == pid:
+        return []
     try:
         return [child.pid for child in psutil.Process(pid).children(recursive=True)]
     except psutil.Error:
@@ -188,6 +215,7 @@ def _descendants(pid: int) -> list[int]:
 
 
 def _running(pid: int) -> bool:
+    """Return whether any thread is left. A process shows as a zombie once its first thread ends."""
     try:
         process = psutil.Process(pid)
         return bool(process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
@@ -196,9 +224,9 @@ def _running(pid: int) -> bool:
 
 
 def adopt_orphans() -> None:
-    """A daemon that this process starts then stays its descendant, to be waited for or killed."""
+    """Become the parent of any descendant whose own parent exits, so as to wait for it or kill it."""
     if sys.platform == "linux":
-        _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        set_process_option(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def _become_child(body: Callable[[Channel], object], channel: Channel, parent: int) -> NoReturn:
@@ -206,8 +234,9 @@ def _become_child(body: Callable[[Channel], object], channel: Channel, parent: i
     try:
         os.setsid()
         if sys.platform == "linux":
-            _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+            set_process_option(_PR_SET_PDEATHSIG, signal.SIGKILL)
         adopt_orphans()
+        # The parent may have died before the child asked to be killed along with it.
         if os.getppid() != parent:
             os._exit(1)
         for number in _STOP_SIGNALS:
@@ -224,13 +253,16 @@ def _become_child(body: Callable[[Channel], object], channel: Channel, parent: i
 
 
 def _stop_openmp_workers() -> None:
-    """They do not survive a fork, and the child's first parallel operation would wait for them."""
-    if pause := getattr(_LIBC, "omp_pause_resource_all", None):
+    """End OpenMP's worker threads before a fork.
+
+    Threads do not survive a fork, so the child's first parallel operation would wait for ever.
+    """
+    if pause := getattr(LIBC, "omp_pause_resource_all", None):
         pause(_OMP_PAUSE_SOFT)
 
 
 def _silence() -> None:
-    """Crashed libraries are noisy. ``DURABENCH_DEBUG=1`` lets their output through."""
+    """Discard the child's output, since crashed libraries are noisy. ``DURABENCH_DEBUG=1`` keeps it."""
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0,) if os.environ.get("DURABENCH_DEBUG") else (0, 1, 2):
         os.dup2(null, descriptor)
@@ -240,7 +272,7 @@ def _silence() -> None:
 
 @contextmanager
 def forked(body: Callable[[Channel], object]) -> Iterator[Child]:
-    """Runs ``body`` in a child, which is dead by the time the block ends."""
+    """Run ``body`` in a child, which is dead by the time the block ends."""
     ours, theirs = socket.socketpair()
     ours.settimeout(_EXIT_WAIT_S)
     parent = os.getpid()
@@ -261,7 +293,7 @@ def forked(body: Callable[[Channel], object]) -> Iterator[Child]:
 
 
 def call_forked(function: Callable[[], _T], timeout_s: float) -> _T:
-    """What ``function`` returns in a fresh child, or a ``ChildError``."""
+    """Call ``function`` in a new child and return its result, or raise ``ChildError``."""
     with forked(lambda channel: channel.send(function())) as child:
         result: _T = child.receive(timeout_s)
         return result

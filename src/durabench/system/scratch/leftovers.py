@@ -1,6 +1,5 @@
 """Lets go of the mounts and loop devices that a dead run left under its folder."""
 
-import ctypes
 import fcntl
 import os
 import shutil
@@ -9,9 +8,9 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from durabench.system.linux.libc import LIBC
 from durabench.system.linux.mount_table import Mount, mount_table
 
-_LIBC = ctypes.CDLL(None)
 _MNT_FORCE, _MNT_DETACH, _UMOUNT_NOFOLLOW = 1, 2, 8
 _LOOP_CLR_FD = 0x4C01
 _UNMOUNT_WAIT_S = 30
@@ -59,11 +58,11 @@ def _abort(mount: Mount) -> None:
         Path(f"/sys/fs/fuse/connections/{major << 20 | minor}/abort").write_text("1")
     except OSError:
         # The control filesystem is not mounted. A forced unmount aborts too, even if it then fails.
-        _LIBC.umount2(os.fsencode(mount.point), _MNT_FORCE | _UMOUNT_NOFOLLOW)
+        LIBC.umount2(os.fsencode(mount.point), _MNT_FORCE | _UMOUNT_NOFOLLOW)
 
 
 def _unmount(mount: Mount) -> None:
-    if _LIBC.umount2(os.fsencode(mount.point), _MNT_DETACH | _UMOUNT_NOFOLLOW) == 0:
+    if LIBC.umount2(os.fsencode(mount.point), _MNT_DETACH | _UMOUNT_NOFOLLOW) == 0:
         return
     if mount.is_fuse and (tool := shutil.which("fusermount3") or shutil.which("fusermount")):
         with suppress(subprocess.TimeoutExpired):

@@ -1,48 +1,101 @@
-"""The system calls that the recorder stops, and the seccomp filter that lets all others run free."""
+"""The system calls that change or flush files, with their numbers and the roles of their arguments.
 
-import os
+Calls that do the same thing form a *family*: ``rename``, ``renameat`` and ``renameat2`` are one.
+Each way of watching a program chooses the families that it stops.
+"""
+
 import platform
-import struct
+import sys
+from collections.abc import Container
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-FICLONE, FICLONERANGE = 0x40049409, 0x4020940D
-#: ``O_TMPFILE`` less the ``O_DIRECTORY`` that is part of it.
-O_UNNAMED = 0o20000000
-CHANGING_OPEN = os.O_CREAT | os.O_TRUNC | O_UNNAMED
-_MAP_SHARED = 1
+from durabench.records.schema import Action
 
-#: The arguments that hold a descriptor and a path. Either may be missing.
-Operand = tuple[int | None, int | None]
-_FD: tuple[Operand, ...] = ((0, None),)
-_PATH: tuple[Operand, ...] = ((None, 0),)
-_AT: tuple[Operand, ...] = ((0, 1),)
+Family = Literal[
+    "open",
+    "close",
+    "write",
+    "clone",
+    "map",
+    "resize",
+    "chmod",
+    "flush",
+    "flush_range",
+    "syncfs",
+    "sync",
+    "rename",
+    "link",
+    "symlink",
+    "mknod",
+    "mkdir",
+    "delete",
+]
+
+#: The word by which a result file's events describe a call of each family.
+ACTIONS: dict[Family, Action] = {
+    "open": "open",
+    "close": "close",
+    "write": "write",
+    "resize": "resize",
+    "flush": "flush",
+    "flush_range": "flush",
+    "syncfs": "flush",
+    "rename": "rename",
+    "link": "link",
+    "symlink": "link",
+    "mknod": "open",
+    "mkdir": "mkdir",
+    "delete": "delete",
+}
+
+
+class Operand(NamedTuple):
+    """The positions of the arguments by which a call names one file. Either may be absent."""
+
+    descriptor: int | None
+    path: int | None
 
 
 @dataclass(frozen=True)
 class Syscall:
+    """One system call, and where its arguments say what it works on."""
+
     name: str
-    #: Calls of one family are recorded alike.
-    family: str
+    family: Family
+    #: Its number on each processor. arm64 lacks the older forms, such as ``open``.
     x86_64: int
     aarch64: int | None
+    #: The files that it works on. For a copy, this is only the destination.
     operands: tuple[Operand, ...]
+    #: The positions of the flags of an open, and of the length of a write, if one argument has them.
+    flags_argument: int | None = None
+    length_argument: int | None = None
 
+
+_FD = (Operand(0, None),)
+_THIRD_FD = (Operand(2, None),)
+_PATH = (Operand(None, 0),)
+_TWO_PATHS = (Operand(None, 0), Operand(None, 1))
+_AT = (Operand(0, 1),)
+_TWO_ATS = (Operand(0, 1), Operand(2, 3))
 
 _SYSCALLS = (
-    Syscall("open", "open", 2, None, _PATH),
+    Syscall("open", "open", 2, None, _PATH, flags_argument=1),
     Syscall("creat", "open", 85, None, _PATH),
-    Syscall("openat", "open", 257, 56, _AT),
+    Syscall("openat", "open", 257, 56, _AT, flags_argument=2),
     Syscall("openat2", "open", 437, 437, _AT),
-    Syscall("write", "write", 1, 64, _FD),
+    Syscall("close", "close", 3, 57, _FD),
+    Syscall("write", "write", 1, 64, _FD, length_argument=2),
     Syscall("writev", "write", 20, 66, _FD),
-    Syscall("pwrite64", "write", 18, 68, _FD),
+    Syscall("pwrite64", "write", 18, 68, _FD, length_argument=2),
     Syscall("pwritev", "write", 296, 70, _FD),
     Syscall("pwritev2", "write", 328, 287, _FD),
-    Syscall("sendfile", "write", 40, 71, _FD),
-    Syscall("splice", "write", 275, 76, ((2, None),)),
-    Syscall("copy_file_range", "write", 326, 285, ((2, None),)),
+    Syscall("sendfile", "write", 40, 71, _FD, length_argument=3),
+    Syscall("splice", "write", 275, 76, _THIRD_FD, length_argument=4),
+    Syscall("copy_file_range", "write", 326, 285, _THIRD_FD, length_argument=4),
     Syscall("ioctl", "clone", 16, 29, _FD),
-    Syscall("mmap", "map", 9, 222, ((4, None),)),
+    Syscall("mmap", "map", 9, 222, (Operand(4, None),)),
     Syscall("truncate", "resize", 76, 45, _PATH),
     Syscall("ftruncate", "resize", 77, 46, _FD),
     Syscall("fallocate", "resize", 285, 47, _FD),
@@ -50,21 +103,24 @@ _SYSCALLS = (
     Syscall("fchmod", "chmod", 91, 52, _FD),
     Syscall("fchmodat", "chmod", 268, 53, _AT),
     Syscall("fchmodat2", "chmod", 452, 452, _AT),
-    # An access control list sets the mode too, and is how `cp -p` sets it.
+    # Setting an access control list sets the mode too, and `cp -p` sets the mode that way.
     Syscall("setxattr", "chmod", 188, 5, _PATH),
     Syscall("lsetxattr", "chmod", 189, 6, _PATH),
     Syscall("fsetxattr", "chmod", 190, 7, _FD),
     Syscall("fsync", "flush", 74, 82, _FD),
     Syscall("fdatasync", "flush", 75, 83, _FD),
-    Syscall("syncfs", "sync", 306, 267, _FD),
+    Syscall("sync_file_range", "flush_range", 277, 84, _FD),
+    # It names its file by an address in memory, so it has no operand.
+    Syscall("msync", "flush_range", 26, 227, ()),
+    Syscall("syncfs", "syncfs", 306, 267, _FD),
     Syscall("sync", "sync", 162, 81, ()),
-    Syscall("rename", "rename", 82, None, ((None, 0), (None, 1))),
-    Syscall("renameat", "rename", 264, 38, ((0, 1), (2, 3))),
-    Syscall("renameat2", "rename", 316, 276, ((0, 1), (2, 3))),
-    Syscall("link", "link", 86, None, ((None, 0), (None, 1))),
-    Syscall("linkat", "link", 265, 37, ((0, 1), (2, 3))),
-    Syscall("symlink", "symlink", 88, None, ((None, 1),)),
-    Syscall("symlinkat", "symlink", 266, 36, ((1, 2),)),
+    Syscall("rename", "rename", 82, None, _TWO_PATHS),
+    Syscall("renameat", "rename", 264, 38, _TWO_ATS),
+    Syscall("renameat2", "rename", 316, 276, _TWO_ATS),
+    Syscall("link", "link", 86, None, _TWO_PATHS),
+    Syscall("linkat", "link", 265, 37, _TWO_ATS),
+    Syscall("symlink", "symlink", 88, None, (Operand(None, 1),)),
+    Syscall("symlinkat", "symlink", 266, 36, (Operand(1, 2),)),
     Syscall("mknod", "mknod", 133, None, _PATH),
     Syscall("mknodat", "mknod", 259, 33, _AT),
     Syscall("mkdir", "mkdir", 83, None, _PATH),
@@ -73,36 +129,17 @@ _SYSCALLS = (
     Syscall("rmdir", "delete", 84, None, _PATH),
     Syscall("unlinkat", "delete", 263, 35, _AT),
 )
-_AUDIT_ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
-
-#: Empty on a processor whose numbers are not known.
-BY_NUMBER: dict[int, Syscall] = {
-    number: syscall
-    for syscall in _SYSCALLS
-    if (number := getattr(syscall, platform.machine(), None)) is not None
-}
-
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_ALLOW, _TRACE = (_RETURN, 0, 0, 0x7FFF0000), (_RETURN, 0, 0, 0x7FF00000)
-# Imports make these calls by the thousand, so they stop only if this argument passes a test.
-_CONDITIONS = {
-    "open": (1, _IF_ANY_BIT, (CHANGING_OPEN,)),
-    "openat": (2, _IF_ANY_BIT, (CHANGING_OPEN,)),
-    "mmap": (3, _IF_ANY_BIT, (_MAP_SHARED,)),
-    "ioctl": (1, _IF_EQUAL, (FICLONE, FICLONERANGE)),
-}
 
 
-def filter_program() -> bytes:
-    """Classic BPF over ``struct seccomp_data``: number, architecture, address, then arguments."""
-    architecture = _AUDIT_ARCHITECTURES[platform.machine()]
-    lines = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), _ALLOW, (_LOAD, 0, 0, 0)]
-    for number, syscall in BY_NUMBER.items():
-        body = [_TRACE]
-        if syscall.name in _CONDITIONS:
-            argument, test, values = _CONDITIONS[syscall.name]
-            body = [(_LOAD, 0, 0, 16 + 8 * argument)]
-            body += [line for value in values for line in ((test, 0, 1, value), _TRACE)]
-            body.append(_ALLOW)
-        lines += [(_IF_EQUAL, 0, len(body), number), *body]
-    return b"".join(struct.pack("HBBI", *line) for line in (*lines, _ALLOW))
+def all_except(families: Container[Family]) -> dict[int, Syscall]:
+    """Return the calls of all other families, by their numbers on this machine.
+
+    The result is empty on a system or processor whose numbers are not in the table.
+    """
+    return {
+        number: syscall
+        for syscall in _SYSCALLS
+        if sys.platform == "linux"
+        and syscall.family not in families
+        and (number := getattr(syscall, platform.machine(), None)) is not None
+    }
