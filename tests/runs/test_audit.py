@@ -144,7 +144,7 @@ def test_a_run_that_writes_nothing_is_untested(here):
 
 
 def test_an_explicit_filesystem_never_falls_back(here, monkeypatch):
-    monkeypatch.setattr("durabench.storage.filesystems.shutil.which", lambda name: None)
+    monkeypatch.setattr("shutil.which", lambda name: None)
     words = ("audit", "--run", SAFE, "--check", CHECK, "--fs=xfs", "--out", "r.jsonl")
     assert durabench(*words) == 3
     assert [(o.engine, o.verdict) for o in outcomes(here)] == [("block", Verdict.UNTESTED)]

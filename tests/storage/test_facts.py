@@ -8,8 +8,10 @@ import pytest
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Target
 from durabench.storage import facts as targets
+from durabench.storage.devices import write_cache
 from durabench.storage.facts import check_directory, describe_target, free_bytes, warnings
 from durabench.system.linux.mount_table import mount_of, parse_mountinfo
+from tests.storage.targets import made_target
 from tests.support.small_mounts import call_unprivileged, small_tmpfs
 
 
@@ -100,10 +102,10 @@ def test_write_cache_is_that_of_the_drives_underneath(tmp_path):
     (tmp_path / "sdb/sdb1/partition").touch()
     (tmp_path / "dm-0/slaves").mkdir()
     (tmp_path / "dm-0/slaves/sda").symlink_to(tmp_path / "sda")
-    assert targets._write_cache([tmp_path / "dm-0"]) == "write through"
+    assert write_cache([tmp_path / "dm-0"]) == "write through"
     (tmp_path / "dm-0/slaves/sdb1").symlink_to(tmp_path / "sdb/sdb1")
-    assert targets._write_cache([tmp_path / "dm-0"]) == "write back"
-    assert targets._write_cache([tmp_path / "sda", tmp_path / "unknown"]) == ""
+    assert write_cache([tmp_path / "dm-0"]) == "write back"
+    assert write_cache([tmp_path / "sda", tmp_path / "unknown"]) == ""
 
 
 def test_btrfs_is_traced_to_its_device(tmp_path):
@@ -133,3 +135,21 @@ def test_btrfs_is_traced_to_its_device(tmp_path):
 )
 def test_options_that_mislead_are_warned_of(options, warned):
     assert bool(warnings(Target(name="disk", filesystem="ext4", mount_options=options))) == warned
+
+
+@pytest.mark.parametrize(
+    ("name", "mkfs", "mount_as", "journal"),
+    [
+        ("ext4", "", None, True),
+        ("ext4", "-O ^has_journal", None, False),
+        ("ext4", "-t ext2", "ext2", False),
+        ("xfs", "", None, True),
+        ("btrfs", "", None, None),
+    ],
+)
+def test_a_missing_journal_is_found_without_root(open_path, name, mkfs, mount_as, journal):
+    with made_target(open_path, name, mkfs, mount_as=mount_as) as point:
+        target = call_unprivileged(lambda: describe_target(point, "disk"))
+    assert target.journal is journal
+    warned = any("without a journal" in note.message for note in warnings(target))
+    assert warned == (journal is False)

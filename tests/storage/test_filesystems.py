@@ -1,8 +1,7 @@
 import pytest
 
 from durabench.records.errors import BadInputError
-from durabench.records.schema import Target
-from durabench.storage.filesystems import FilesystemSpec, like_target, parse_filesystem
+from durabench.storage.filesystems import FilesystemSpec, parse_filesystem
 
 
 @pytest.mark.parametrize(
@@ -36,18 +35,3 @@ def test_a_filesystem_is_a_name_and_options(text, name, options, shown):
 def test_what_cannot_work_or_could_do_harm_is_refused(text, message):
     with pytest.raises(BadInputError, match=message):
         parse_filesystem(text)
-
-
-@pytest.mark.parametrize(
-    ("filesystem", "options", "expected"),
-    [
-        ("ext4", "rw,relatime,discard,resv_strict,resuid=65534,errors=panic", "ext4:discard"),
-        ("ext4", "rw,nobarrier,stripe=32,data=writeback", "ext4:nobarrier,data=writeback"),
-        ("xfs", "rw,attr2,inode64,sunit=1024,swidth=2048,noquota,wsync", "xfs:wsync"),
-        ("btrfs", "rw,ssd,compress=zstd:1,space_cache=v2,subvolid=256", "btrfs:compress=zstd:1"),
-        ("overlay", "rw", "None"),
-    ],
-)
-def test_only_options_that_bear_on_a_crash_carry_over(filesystem, options, expected):
-    target = Target(name="t", filesystem=filesystem, mount_options=options)
-    assert str(like_target(target)) == expected

@@ -17,7 +17,7 @@ from durabench.storage.facts import (
     free_bytes,
     warnings,
 )
-from durabench.storage.filesystems import FILESYSTEMS, parse_filesystem, unlike_target
+from durabench.storage.filesystems import FILESYSTEMS, parse_filesystem
 from durabench.system.linux.cache import evict_tree, flush_tree
 from durabench.system.machine import available_memory_bytes, describe_machine
 from durabench.system.processes.children import ChildError, call_forked
@@ -77,7 +77,7 @@ def _target(directory: Path) -> Iterator[str]:
             calls = ", ".join(f"{call} ({reason})" for call, reason in refused.items())
             yield _row("refused calls", calls or "none")
             yield _row("cold reads", "yes" if cold else "no: restores here are labelled warm")
-    for note in (*warnings(target), *unlike_target(target)):
+    for note in warnings(target):
         yield _row("warning", note.message)
         yield _row("", note.remedy)
 

@@ -14,7 +14,7 @@ from durabench.records.sizes import MIB, format_size
 from durabench.records.verdicts import EngineName, Fault
 from durabench.runs.places import Place
 from durabench.storage.facts import free_bytes
-from durabench.storage.filesystems import FilesystemSpec, like_target, unlike_target
+from durabench.storage.filesystems import FilesystemSpec, like_target
 from durabench.subjects.subject import Findings, Search
 from durabench.system.scratch.folders import scratch_folder
 
@@ -107,32 +107,18 @@ def _power_cuts(
         message = f"Power cuts on {place.target.name} come from the model. {error.reason}"
         say(Note(message=message, remedy=error.remedy))
         return Way(EngineName.MODEL, model.power_cuts)
-    for note in [] if place.filesystem else unlike_target(place.target):
-        say(note)
     return Way(EngineName.BLOCK, lambda search: block.power_cuts(search, filesystem))
 
 
 def _like(place: Place, size_bytes: int) -> FilesystemSpec:
-    """A scratch filesystem of the target's own type and options."""
-    filesystem = like_target(place.target)
-    if filesystem is None:
-        raise UntestableError(
-            f"No image can be made of {place.target.filesystem}.",
-            "To cut the power under a real filesystem, add --fs ext4, xfs or btrfs.",
-        )
+    """A scratch filesystem of the target's own type, features and options."""
+    filesystem = like_target(place.directory, place.target)
     block.check_available(filesystem)
     needed_bytes = block.disk_needed_bytes(filesystem, size_bytes)
     if needed_bytes > free_bytes(place.directory):
         raise UntestableError(
             f"The block engine needs {format_size(needed_bytes)} of space.", "Free that much."
         )
-    try:
-        with scratch_folder(place.directory) as scratch:
-            block.check_options(filesystem, scratch)
-    except BadInputError as error:
-        raise UntestableError(
-            str(error), f"Choose options with --fs {filesystem.name}:..."
-        ) from None
     return filesystem
 
 

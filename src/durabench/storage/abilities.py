@@ -1,4 +1,7 @@
-"""Which of the calls that strategies rely on a target refuses, found by making them."""
+"""Finds out which file operations a target refuses, by trying each one that strategies rely on.
+
+Each probe is given a file that exists, and raises ``OSError`` if the target refuses its operation.
+"""
 
 import errno
 import mmap
@@ -11,7 +14,7 @@ from pathlib import Path
 from durabench.checkpoint.files import flush_file
 from durabench.system.scratch.folders import remove_tree
 
-#: A multiple of every alignment that direct I/O asks for.
+#: The size of the direct write, which is a multiple of every alignment that direct I/O asks for.
 _BLOCK_BYTES = 64 * 1024
 
 
@@ -67,7 +70,7 @@ _PROBES: dict[str, Callable[[Path], None]] = {
 
 
 def refused_calls(scratch: Path) -> dict[str, str]:
-    """The system's reason for each call that it refuses. Leaves ``scratch`` as it was."""
+    """Return the system's reason for each call that it refuses. ``scratch`` is left as it was."""
     refused = {}
     folder = Path(tempfile.mkdtemp(prefix="calls-", dir=scratch))
     try:

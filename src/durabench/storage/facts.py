@@ -7,10 +7,12 @@ from pathlib import Path
 
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Note, Target
-from durabench.system.linux.mount_table import Mount, mount_of
+from durabench.storage.devices import block_devices, write_cache
+from durabench.storage.filesystems.ext4_superblock import has_journal
+from durabench.system.linux.mount_table import mount_of
 from durabench.system.scratch.folders import scratch_folder, unwritable
 
-#: The free space of a filesystem that reports none.
+#: What ``free_bytes`` returns for a filesystem that does not report its size.
 UNLIMITED_BYTES = 2**62
 _PROBE_BYTES = 64 * 1024
 _VOLATILE = {"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "rootfs"}
@@ -33,7 +35,7 @@ _NO_FLUSHES = {
 
 
 def check_directory(path: Path) -> None:
-    """Refuses a directory that a file cannot really be written in."""
+    """Raise ``BadInputError`` unless a file can really be written in the directory."""
     with scratch_folder(path) as folder:
         try:
             (folder / "probe").write_bytes(os.urandom(_PROBE_BYTES))
@@ -42,7 +44,7 @@ def check_directory(path: Path) -> None:
 
 
 def free_bytes(path: Path) -> int:
-    """What can be written without eating into root's reserve."""
+    """Return how much can be written there without using the space that is reserved for root."""
     usage = shutil.disk_usage(path)
     if usage.total:
         return usage.free
@@ -51,62 +53,40 @@ def free_bytes(path: Path) -> int:
 
 
 def describe_target(path: Path, name: str) -> Target:
+    """Return the record of the storage that holds ``path``. This needs no privileges."""
     mount = mount_of(path)
     if mount is None:
         return Target(name=name, filesystem="unknown")
-    # Any other source is a server's address or a path on it.
+    # A source that is not a device is a server's address or a path on it, which must stay private.
     device = mount.source if mount.source.startswith("/dev/") else ""
     return Target(
         name=name,
         filesystem=mount.filesystem,
         mount_options=",".join(filter(_is_public, mount.options)),
         device=device,
-        write_cache=_write_cache(_block_devices(mount)),
+        write_cache=write_cache(block_devices(mount)),
         volatile=mount.filesystem in _VOLATILE or bool(_MEMORY_DEVICE.fullmatch(device)),
+        journal=_keeps_a_journal(path, mount.filesystem),
     )
 
 
 def _is_public(option: str) -> bool:
+    """Return whether a mount option may go into a result file."""
     key, equals, value = option.partition("=")
     if not _PLAIN_VALUE.fullmatch(key):
         return False
     return not equals or (not _PRIVATE_OPTION.search(key) and bool(_PLAIN_VALUE.fullmatch(value)))
 
 
-def _block_devices(mount: Mount) -> list[Path]:
-    """Their folders in sysfs."""
-    device = Path("/sys/dev/block", mount.device_number or "none")
-    if device.exists():
-        return [device.resolve()]
-    if not mount.source.startswith("/dev/"):
-        return []
-    # btrfs reports a number of its own, and may span several devices.
-    name = Path(os.path.realpath(mount.source)).name
-    for member in Path("/sys/fs/btrfs").glob("*/devices/*"):
-        if member.name == name:
-            return [sibling.resolve() for sibling in member.parent.iterdir()]
-    return [Path("/sys/class/block", name).resolve()]
-
-
-def _write_cache(devices: list[Path]) -> str:
-    """``write back`` if any drive underneath says so: that one can lose what was not flushed."""
-    modes = set()
-    for device in devices:
-        disk = device.parent if (device / "partition").exists() else device
-        if below := [slave.resolve() for slave in disk.glob("slaves/*")]:
-            modes.add(_write_cache(below))
-            continue
-        try:
-            modes.add((disk / "queue/write_cache").read_text().strip())
-        except OSError:
-            modes.add("")
-    if "write back" in modes:
-        return "write back"
-    return "write through" if modes == {"write through"} else ""
+def _keeps_a_journal(path: Path, filesystem: str) -> bool | None:
+    """Return ``None`` where it is unknown, or where the filesystem has another way to recover."""
+    if filesystem in ("ext3", "ext4"):
+        return has_journal(path.stat().st_dev)
+    return {"ext2": False, "xfs": True}.get(filesystem)
 
 
 def warnings(target: Target) -> list[Note]:
-    """What would mislead someone who read this target's figures as those of a plain disk."""
+    """Return a note on each way in which this target differs from an ordinary disk."""
     options = set(target.mount_options.split(","))
     no_flushes = ", ".join(sorted(options & _NO_FLUSHES))
     on_a_disk = "Name a directory on the disk that will hold the checkpoints."
@@ -126,6 +106,12 @@ def warnings(target: Target) -> list[Note]:
             f"is mounted with {no_flushes}: fsync does not reach the medium, so it looks fast and "
             "may keep nothing.",
             "Mount it without that option, unless the drive's cache survives a power cut.",
+        ),
+        (
+            target.journal is False,
+            f"is {target.filesystem} without a journal: a power cut can damage files that were "
+            "flushed long before, and the next boot can stop until someone runs fsck.",
+            "Keep checkpoints on a filesystem with a journal, or add one with tune2fs -j.",
         ),
         (
             "data=writeback" in options,

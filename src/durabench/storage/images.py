@@ -9,23 +9,30 @@ from pathlib import Path
 
 from durabench.records.errors import BadInputError
 from durabench.records.sizes import MIB, format_size
-from durabench.storage.filesystems import FilesystemSpec, check_mountable, make_filesystem, refused
-from durabench.system.linux import loops, mounts
+from durabench.storage.filesystems import FilesystemSpec, check_mountable
+from durabench.storage.filesystems.making import new_filesystem
+from durabench.system.linux import loops
 from durabench.system.linux.cache import evict_tree, flush_tree
 from durabench.system.linux.mount_table import mount_of
 from durabench.system.scratch.folders import remove_tree
 
+#: An image has this much room for each byte of its files, since a nearly full filesystem is slower.
+_ROOM_PER_BYTE = 1.25
+
 
 def image_bytes(filesystem: FilesystemSpec, size_bytes: int) -> int:
-    """The disk that an image takes to hold this much in files, without being nearly full."""
-    return (size_bytes * 5 // 4 + filesystem.row.overhead_bytes) // MIB * MIB
+    """Return the size of an image that holds this much in files, in whole MiB."""
+    return (int(size_bytes * _ROOM_PER_BYTE) + filesystem.row.overhead_bytes) // MIB * MIB
 
 
 @contextmanager
 def image_target(
     scratch: Path, filesystem: FilesystemSpec, size_bytes: int, *, reserve: bool = True
 ) -> Iterator[Path]:
-    """An empty directory on a new filesystem. ``reserve`` takes all of the image's disk at once."""
+    """Yield an empty directory on a new filesystem with room for ``size_bytes`` of files.
+
+    With ``reserve``, the whole image is allocated at once. Otherwise it is a sparse file.
+    """
     check_mountable(filesystem)
     with ExitStack() as cleanup:
         folder = Path(tempfile.mkdtemp(prefix=f"{filesystem.name}-", dir=scratch))
@@ -34,16 +41,11 @@ def image_target(
         image.parent.mkdir()
         point.mkdir()
         _create(image, image_bytes(filesystem, size_bytes), reserve)
-        # Once mounted, the device is held by the mount alone, and by no child forked later.
+        # Our descriptor of the device is closed once it is mounted, so that no child that is
+        # forked later inherits it and keeps the device attached.
         with loops.attached(image) as loop:
             loop.prefer_direct_io()
-            make_filesystem(filesystem, loop)
-            try:
-                cleanup.enter_context(
-                    mounts.mounted(filesystem.name, str(loop.path), filesystem.mount_options, point)
-                )
-            except mounts.MountError as error:
-                raise refused(filesystem, error) from None
+            cleanup.enter_context(new_filesystem(filesystem, loop, point))
         (point / "target").mkdir()
         yield point / "target"
 
@@ -55,6 +57,7 @@ def _create(image: Path, size_bytes: int, reserve: bool) -> None:
             if reserve:
                 os.posix_fallocate(file.fileno(), 0, size_bytes)
         except OSError as error:
+            # A target that cannot allocate ahead gets a sparse image.
             if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
                 raise BadInputError(
                     f"The target cannot hold a {format_size(size_bytes)} image ({error.strerror}). "
@@ -63,6 +66,7 @@ def _create(image: Path, size_bytes: int, reserve: bool) -> None:
 
 
 def _device(directory: Path) -> Path:
+    """Return the loop device of the image that holds ``directory``."""
     mount = mount_of(directory)
     if mount is None or not mount.source.startswith("/dev/loop"):
         raise ValueError(f"{directory} is not on an image")
@@ -70,14 +74,14 @@ def _device(directory: Path) -> Path:
 
 
 def image_io_mode(directory: Path) -> str:
-    """``direct`` or ``buffered``: how the image under ``directory`` really reaches the target."""
+    """Return how the image under ``directory`` writes to the target: ``direct`` or ``buffered``."""
     return "direct" if loops.is_direct(_device(directory)) else "buffered"
 
 
 def evict_image(directory: Path) -> bool:
-    """Whether the image under ``directory`` is out of the target's cache too.
+    """Evict the image under ``directory`` from the target's cache, and return whether that worked.
 
-    A restore is cold only if it is. Call this after evicting the files themselves.
+    A restore is cold only if both the files and their image are evicted. Evict the files first.
     """
     folder = loops.backing_file(_device(directory)).parent
     flush_tree(folder)

@@ -14,11 +14,12 @@ from durabench.records.errors import UntestableError
 from durabench.records.schema import Cell, Outcome
 from durabench.records.sizes import MIB
 from durabench.records.verdicts import Verdict, worst
+from durabench.storage import filesystems
 from durabench.storage.filesystems import parse_filesystem
 from durabench.subjects.subject import Budget, Judgement, Search
 from durabench.system.linux.mount_table import mount_table
 
-FILESYSTEMS = ("ext4", "xfs", "btrfs")
+FILESYSTEMS = tuple(filesystems.FILESYSTEMS)
 
 
 @functools.cache
