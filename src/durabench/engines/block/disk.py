@@ -1,4 +1,7 @@
-"""A loop device on the recorder. It stays attached, and is handed new contents between mounts."""
+"""The simulated disk: a loop device whose backing file is served by the recorder.
+
+The device stays attached for a whole search. Between two mounts, the recorder swaps its contents.
+"""
 
 import os
 from collections.abc import Iterator
@@ -19,19 +22,24 @@ DIRECTORY, NEIGHBOUR = "checkpoints", "neighbour"
 
 @dataclass(frozen=True)
 class Disk:
+    """A recorded block device, with the filesystem to make on it and the place to mount that."""
+
     recorder: Recorder
     loop: loops.Loop
     filesystem: FilesystemSpec
     point: Path
 
     def load(self, contents: DiskContents) -> None:
+        """Replace what the disk holds, once its filesystem is unmounted."""
         self.loop.wait_until_unmounted()
-        # Twice: what is dirty belongs to the old contents, and nothing cached may outlive them.
+        # The first drop writes dirty blocks out to the old contents, where they belong. The second
+        # forgets any block of the old contents that was read in the meantime.
         self.loop.drop_cache()
         self.recorder.load(contents)
         self.loop.drop_cache()
 
     def format(self, log: Path) -> None:
+        """Make a new filesystem, record that in ``log``, and check that flushes are recorded."""
         self.load(DiskContents(ExtentMap(), (), log))
         make_filesystem(self.filesystem, self.loop)
         before = self.recorder.requests
@@ -44,26 +52,36 @@ class Disk:
 
     @contextmanager
     def mounted(self, *more_options: str) -> Iterator[Path]:
-        """The root. A filesystem that does not mount raises ``MountError``."""
+        """Recover and mount the filesystem as a boot does, and yield its root.
+
+        A filesystem that cannot be recovered or mounted raises ``MountError``.
+        """
+        self.filesystem.row.check_at_boot(self.loop)
         name, options = self.filesystem.name, (*self.filesystem.mount_options, *more_options)
         with mounts.mounted(name, str(self.loop.path), options, self.point, _open_unnamed) as root:
             yield root
 
 
 def _open_unnamed(root: int) -> None:
-    """ext4 stores its mount point when a file is first opened, and recordings must hold no path."""
+    """Open a file before the mount has a path.
+
+    ext4 writes its mount point to the disk when the first file is opened, and a recording must not
+    hold any path of this machine.
+    """
     with suppress(OSError):
         os.close(os.open(NEIGHBOUR, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=root))
 
 
 @contextmanager
 def attached_disk(recorder: Recorder, filesystem: FilesystemSpec, folder: Path) -> Iterator[Disk]:
+    """Yield an empty disk that ``recorder`` serves. Its files and mount point go in ``folder``."""
     file, point = folder / "disk", folder / "mount"
     file.touch()
     point.mkdir(exist_ok=True)
     recorder.load(DiskContents(ExtentMap(), (), folder / "overlay", indexed=False))
     with ExitStack() as stack:
-        # Closed at once: only if the recorder alone holds it does its death free all who wait.
+        # Our descriptor is closed at once, so that the recorder holds the only one. If it dies, the
+        # kernel then fails every request, and nobody waits for ever.
         with open(fuse.DEVICE, "r+b", buffering=0) as device:
             options = (f"fd={device.fileno()}", *fuse.MOUNT_OPTIONS)
             stack.enter_context(mounts.mounted("fuse", "durabench", options, file))

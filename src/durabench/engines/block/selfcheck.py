@@ -7,16 +7,25 @@ from durabench.engines.block.disk import Disk
 from durabench.engines.block.log import Kind, data_path, index_path, read_log, replayed
 from durabench.engines.block.recorder import DiskContents
 from durabench.records.errors import UntestableError
+from durabench.records.sizes import KIB
 from durabench.storage.filesystems import refused
 from durabench.system.linux.cache import flush_tree
 from durabench.system.linux.mounts import MountError
 
-# Another program's sync can write back the file that must be lost.
+#: A sync by another program can write back the file that must be lost, so a failure is retried.
 _ATTEMPTS = 3
+#: This is too large for any filesystem to store in a file's metadata.
+_FILE_BYTES = 64 * KIB
+#: The number by which the crash state's extents refer to its one log.
+_ONLY_LOG = 0
 
 
 def self_check(disk: Disk, folder: Path) -> None:
-    """``disk`` has no mount options: those are under test, and may well lose flushed data."""
+    """Raise ``UntestableError`` unless a cut keeps a flushed file and loses an unflushed one.
+
+    Pass a disk without mount options. They are part of what the user is testing, and some of them
+    really do lose flushed data.
+    """
     for _ in range(_ATTEMPTS):
         survived = _survivors(disk, folder)
         if survived == {"flushed"}:
@@ -31,7 +40,8 @@ def self_check(disk: Disk, folder: Path) -> None:
 
 
 def _survivors(disk: Disk, folder: Path) -> set[str]:
-    log, data = folder / "check", os.urandom(64 * 1024)
+    """Write two files and flush one, cut the power, and return the names of those that are whole."""
+    log, data = folder / "check", os.urandom(_FILE_BYTES)
     disk.format(log)
     try:
         with disk.mounted() as root:
@@ -42,10 +52,9 @@ def _survivors(disk: Disk, folder: Path) -> set[str]:
     except MountError as error:
         raise refused(disk.filesystem, error) from None
     requests = read_log(log)[:cut]
-    flushed = max(index for index, request in enumerate(requests) if request.kind is Kind.FLUSH)
-    disk.load(
-        DiskContents(replayed(requests[:flushed], 0), (log,), folder / "overlay", indexed=False)
-    )
+    last_flush = max(index for index, request in enumerate(requests) if request.kind is Kind.FLUSH)
+    extents = replayed(requests[:last_flush], _ONLY_LOG)
+    disk.load(DiskContents(extents, (log,), folder / "overlay", indexed=False))
     with disk.mounted() as root:
         files = (root / "flushed", root / "unflushed")
         survived = {path.name for path in files if path.exists() and path.read_bytes() == data}
