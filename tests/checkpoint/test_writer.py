@@ -12,7 +12,7 @@ import torch
 
 import durabench
 from durabench.checkpoint import memory
-from durabench.checkpoint.writer import save_with_receipt
+from durabench.checkpoint.writer import last_receipt
 from durabench.system.linux.cache import cached_pages
 from durabench.system.processes.children import call_forked
 from tests.checkpoint.states import described, noise
@@ -92,9 +92,14 @@ def test_ctrl_c_leaves_the_old_file_and_nothing_else(path):
     assert os.listdir(path.parent) == ["a.pt"]
 
 
+def io_mode_of_save(state, path):
+    durabench.save(state, path)
+    return last_receipt().io_mode
+
+
 def test_a_full_disk(tmp_path):
     with small_tmpfs(tmp_path / "small") as folder:
-        assert save_with_receipt(OLD, folder / "a.pt").io_mode == "buffered"
+        assert io_mode_of_save(OLD, folder / "a.pt") == "buffered"
         assert attempt(folder / "a.pt") == (errno.ENOSPC, 0, 0)
         assert holds(folder / "a.pt", OLD)
         assert os.listdir(folder) == ["a.pt"]
@@ -111,7 +116,7 @@ def test_a_short_write_is_not_taken_for_a_whole_one(path):
 
 
 def test_direct_means_that_the_cache_was_bypassed(path):
-    if save_with_receipt(NEW, path).io_mode != "direct":
+    if io_mode_of_save(NEW, path) != "direct":
         pytest.skip("This filesystem has no direct I/O.")
     with path.open("rb") as file:
         assert cached_pages(file.fileno()) <= 16
@@ -128,11 +133,9 @@ def test_falls_back_where_direct_writes_and_allocation_are_refused(path):
             return errno.EINVAL
         return errno.EOPNOTSUPP * (call.notification.name == "fallocate")
 
-    if save_with_receipt(OLD, path).io_mode != "direct":
+    if io_mode_of_save(OLD, path) != "direct":
         pytest.skip("This filesystem has no direct I/O.")
-    assert (
-        watched(path.parent, lambda: save_with_receipt(NEW, path).io_mode, refuse)[1] == "buffered"
-    )
+    assert watched(path.parent, lambda: io_mode_of_save(NEW, path), refuse)[1] == "buffered"
     assert holds(path, NEW)
 
 

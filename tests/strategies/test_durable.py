@@ -1,6 +1,7 @@
 import pytest
 
-from durabench.checkpoint.writer import save_with_receipt
+import durabench
+from durabench.checkpoint.writer import last_receipt
 from durabench.strategies.durable import spec
 from tests.checkpoint.states import described, noise
 
@@ -22,7 +23,9 @@ def test_resumes_from_the_last_step_and_says_how_it_wrote(tmp_path, background, 
         "rename",
         "directory_flush",
     } <= strategy.phases_s.keys()
-    assert strategy.io_mode == save_with_receipt(None, tmp_path / "probe").io_mode
+    io_mode = strategy.io_mode
+    durabench.save(None, tmp_path / "probe")
+    assert io_mode == last_receipt().io_mode
     resumed = spec(background).build(tmp_path, {}).load()
     assert described(resumed) == described({"weight": noise(999, 1)})
 

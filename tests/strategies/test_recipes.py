@@ -1,5 +1,6 @@
 import itertools
 import os
+import time
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.shapes import bank_spec
 from durabench.records.errors import BadInputError
+from durabench.snippets.formats import FORMATS
 from durabench.snippets.recipes import PLACEMENTS
-from durabench.strategies.formats import FORMATS
+from durabench.strategies.contract import wait_for_acknowledgement
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject, save_step
 from durabench.system.processes.children import call_forked
@@ -106,14 +108,51 @@ def test_a_background_save_reuses_its_snapshot_and_reports_errors(tmp_path):
         state = {"w": torch.ones(100)}
         with pytest.raises(FileNotFoundError):
             saver.save(state, 0).result(30)
-        address = saver._snapshot["w"].data_ptr()
+        address = saver.globals["snapshot"]["w"].data_ptr()
         (tmp_path / "later").mkdir()
+        # A job that never looks at its futures must hear of the failure too, once.
+        with pytest.raises(FileNotFoundError):
+            saver.save(state, 1)
         future = saver.save(state, 1)
         state["w"].zero_()
         future.result(30)
-        return saver._snapshot["w"].data_ptr() == address, saver.load()["w"].sum().item()
+        reused = saver.globals["snapshot"]["w"].data_ptr() == address
+        return reused, saver.load()["w"].sum().item()
 
     assert call_forked(check, 60) == (True, 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "phases"),
+    [
+        ("overwrite", "write"),
+        ("rename+fsync+dirsync", "write file_flush rename directory_flush"),
+        ("new-file+async", "snapshot write delete"),
+        ("marker+fsync", "write file_flush delete"),
+    ],
+)
+def test_each_save_is_split_into_its_own_phases(tmp_path, name, phases):
+    def save():
+        # An earlier durable save in the same process must not lend its phases to a recipe.
+        resolve("durable").build(tmp_path / "other", {}).save({}, 0)
+        saver = resolve(name).build(tmp_path, {})
+        for step in range(3):
+            started_s = time.perf_counter()
+            wait_for_acknowledgement(saver.save({"w": torch.ones(9)}, step))
+            assert sum(saver.phases_s.values()) <= time.perf_counter() - started_s
+        return set(saver.phases_s), saver.io_mode
+
+    assert call_forked(save, 60) == (set(phases.split()), "buffered")
+
+
+@pytest.mark.parametrize(
+    ("format_name", "layout"),
+    [("safetensors", {"w": (torch.complex64, (1,))}), ("minidb", {"": (torch.float32, (1,))})],
+)
+def test_a_format_refuses_what_it_cannot_hold(format_name, layout):
+    resolve("rename", "torch").check(layout)
+    with pytest.raises(BadInputError, match=f"The {format_name} format cannot hold"):
+        resolve("rename", format_name).check(layout)
 
 
 def test_names_are_read_in_any_case_and_order():

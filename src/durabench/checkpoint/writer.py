@@ -26,21 +26,28 @@ class Receipt:
     phases_s: dict[str, float]
 
 
+_last_receipt: Receipt | None = None
+
+
+def last_receipt() -> Receipt | None:
+    """Return the receipt of the save that finished last in this process.
+
+    ``save`` returns nothing, as ``torch.save`` does, so this is how the benchmark learns its phases.
+    """
+    return _last_receipt
+
+
 def save(obj: object, path: StrPath) -> None:
     """Saves what ``torch.save`` would, and returns once it is on stable storage.
 
     ``torch.load`` reads the file. A crash or an error leaves the old file or the new one, whole.
     """
-    save_with_receipt(obj, path)
-
-
-def save_with_receipt(obj: object, path: StrPath) -> Receipt:
     path, phases_s = absolute(path), dict[str, float]()
     with timed(phases_s, Phase.SERIALIZE):
         captured, storages = capture(obj)
         records = archive.place_storages(captured.sizes_bytes)
         pickled = captured.pickle()
-    return write_archive(path, pickled, records, partial(_put_live, records, storages), phases_s)
+    write_archive(path, pickled, records, partial(_put_live, records, storages), phases_s)
 
 
 def write_archive(
@@ -66,7 +73,9 @@ def write_archive(
                 for part in (archive.header(record), data, archive.trailer(record, crcs[-1])):
                     stream.put(part)
             stream.put(archive.directory(records, paced(crcs)))
-    return Receipt("direct" if file.direct else "buffered", phases_s)
+    global _last_receipt
+    receipt = _last_receipt = Receipt("direct" if file.direct else "buffered", phases_s)
+    return receipt
 
 
 def _put_live(records: list[Record], storages: list[UntypedStorage], stream: Stream) -> list[int]:

@@ -36,7 +36,7 @@ class Code:
 
     @property
     def long(self) -> bool:
-        return self.text.count("\n") > 7
+        return self.text.count("\n") > 10
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A recipe is a placement, which says what name the new file gets, and three optio
 placement followed by any of ``+fsync``, ``+dirsync`` and ``+async``.
 """
 
+import itertools
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -42,3 +43,11 @@ class Recipe:
     def numbered(self) -> bool:
         """Whether each step has a file name of its own."""
         return self.placement in (Placement.NEW_FILE, Placement.MARKER)
+
+
+#: Every recipe, by the name that result files store.
+RECIPES = {
+    str(Recipe(placement, *options)): Recipe(placement, *options)
+    for placement in Placement
+    for options in itertools.product((False, True), repeat=len(OPTIONS))
+}

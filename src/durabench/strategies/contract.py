@@ -10,10 +10,13 @@ from typing import Any, Protocol
 import torch
 
 from durabench.records.schema import StrategyFacts
+from durabench.snippets.snippet import Snippet
 
 State = dict[str, torch.Tensor]
 #: Each tensor's dtype and shape: what a resuming job knows from having built its model.
 Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
+#: The calls that durabench's own library needs from a target.
+DURABLE_CALLS = frozenset({"rename", "fsync", "dirsync"})
 
 
 class Strategy(Protocol):
@@ -66,8 +69,8 @@ class StrategySpec:
     #: The user's own class, of which nothing is known, so that it is searched more widely.
     users_own: bool = False
     rank_support: RankSupport = RankSupport.NONE
-    #: For a strategy that saves in the background: the same strategy without the background.
-    blocking: "StrategySpec | None" = None
+    #: The code that ``build`` runs, if this is a recipe or calls durabench's own library.
+    snippet: Snippet | None = None
     #: ``StrategyFacts`` explains these four.
     proven: bool = False
     exposes_unfinished_files: bool = False

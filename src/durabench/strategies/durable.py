@@ -1,68 +1,26 @@
-"""Our own writer as a strategy: one file, replaced durably, and loaded with its CRCs checked."""
+"""durabench's own writer as a strategy. Its code is in ``snippets/templates/durable.py.jinja``."""
 
-from concurrent.futures import Future
-from pathlib import Path
-
-from durabench.checkpoint.background import BackgroundSaver
-from durabench.checkpoint.reader import load
-from durabench.checkpoint.writer import Receipt, save_with_receipt
-from durabench.strategies.contract import RankSupport, State, StrategySpec
-
-
-class _OneFile:
-    def __init__(self, directory: Path) -> None:
-        self._path = directory / "checkpoint.pt"
-        self.phases_s: dict[str, float] = {}
-        self.io_mode: str | None = None
-
-    def load(self) -> State | None:
-        try:
-            state: State = load(self._path)
-        except FileNotFoundError:
-            return None
-        return state
-
-    def _note(self, receipt: Receipt) -> None:
-        self.phases_s, self.io_mode = receipt.phases_s, receipt.io_mode
-
-
-class Durable(_OneFile):
-    def save(self, state: State, step: int) -> None:
-        self._note(save_with_receipt(state, self._path))
-
-
-class DurableInBackground(_OneFile):
-    def __init__(self, directory: Path) -> None:
-        super().__init__(directory)
-        self._saver = BackgroundSaver()
-
-    def save(self, state: State, step: int) -> Future[None]:
-        # A future of its own, so that the phases are noted before anyone hears of the end.
-        acknowledged: Future[None] = Future()
-
-        def finish(saved: Future[Receipt]) -> None:
-            try:
-                self._note(saved.result())
-            except BaseException as error:
-                acknowledged.set_exception(error)
-            else:
-                acknowledged.set_result(None)
-
-        self._saver.save(state, self._path).add_done_callback(finish)
-        return acknowledged
+# The snippet would import these on first use, which would be anew in every forked child.
+import durabench.checkpoint.background
+import durabench.checkpoint.reader  # noqa: F401
+from durabench.snippets.snippet import LIBRARY_SNIPPETS
+from durabench.strategies.contract import DURABLE_CALLS, RankSupport, StrategySpec
+from durabench.strategies.snippet_strategy import builder
 
 
 def spec(background: bool) -> StrategySpec:
-    kind = DurableInBackground if background else Durable
+    name = "durable+async" if background else "durable"
+    snippet = LIBRARY_SNIPPETS[name]
     return StrategySpec(
-        name="durable+async" if background else "durable",
-        format="torch",
-        build=lambda directory, layout: kind(directory),
+        name,
+        "torch",
+        builder(snippet),
         copies=int(background),
-        needs=frozenset({"rename", "fsync", "dirsync"}),
+        needs=DURABLE_CALLS,
         libraries=("torch", "zlib-ng"),
         rank_support=RankSupport.SHARDED,
-        blocking=spec(background=False) if background else None,
+        snippet=snippet,
         proven=True,
         loader_verifies=True,
+        source=snippet.source,
     )

@@ -3,11 +3,14 @@
 import importlib
 from typing import Any
 
+# torch.save and torch.load import this on first use, which would be anew in every forked child.
+import torch.utils.serialization  # noqa: F401
+
 from durabench.records.errors import BadInputError
 from durabench.records.names import choose, hint, quoted
+from durabench.snippets.formats import FORMATS
 from durabench.snippets.recipes import PLACEMENTS
 from durabench.strategies.contract import StrategySpec
-from durabench.strategies.formats import FORMATS
 from durabench.strategies.grammar import parse_recipe
 from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.recipes import recipe_spec

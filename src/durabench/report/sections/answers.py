@@ -67,10 +67,11 @@ def _recommendations(advice: Advice) -> list[Block]:
     for choice in advice.choices:
         obstacles[choice.obstacle].append(_where(choice.race.setting))
     blocks += [Line(why, f"{listed(names)}:") for why, names in obstacles.items() if why]
-    for row in dict.fromkeys(row._replace(target="") for row in picked):
+    codes: list[Block] = []
+    for row in picked:
         as_tested = Line("Call it with the settings that were tested.", f"{row.name}:", aside=True)
-        blocks.append(snippet(row) or as_tested)
-    return blocks
+        codes.append(snippet(row, advice.results) or as_tested)
+    return [*blocks, *dict.fromkeys(codes)]
 
 
 def _where(place: Row | Setting) -> str:

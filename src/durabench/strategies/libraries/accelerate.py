@@ -3,11 +3,12 @@
 import shutil
 from pathlib import Path
 
+from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import save_file
 from durabench.strategies.libraries.extras import require
 from durabench.strategies.libraries.job import Job, forget_launcher
-from durabench.strategies.libraries.numbered import first_that_loads, newest_first
+from durabench.strategies.libraries.numbered import newest_first
 
 
 class Accelerate:

@@ -1,13 +1,20 @@
-"""Existing checkpoint systems, each twice: ours, and in the original's order of operations."""
+"""Three existing checkpoint systems, each as two strategies.
+
+One is durabench's version of the system. The other, named ``-original``, does what the original system
+does, in the same order, and so has its weaknesses.
+"""
 
 from typing import Any
 
 #: Each name's module in ``strategies``, and the arguments of that module's ``spec``.
 SYSTEMS: dict[str, tuple[str, dict[str, Any]]] = {
-    "saver": ("systems.saver", {}),
+    "saver": ("systems.ours", {"name": "saver"}),
     "saver-original": ("systems.saver_original", {}),
-    "model-loader": ("systems.model_loader", {}),
+    "model-loader": ("systems.ours", {"name": "model-loader", "copies": 1}),
     "model-loader-original": ("systems.model_loader_original", {}),
-    "snapshot": ("systems.snapshot", {}),
+    "snapshot": (
+        "systems.ours",
+        {"name": "snapshot", "format_name": "minidb", "serializer": "protobuf"},
+    ),
     "snapshot-original": ("systems.snapshot_original", {}),
 }

@@ -1,6 +1,6 @@
-"""DI-engine's order: a worker saves the live tensors, with no copy, no flush and no word of an error.
+"""Saves as DI-engine does: a worker writes the live tensors, flushes nothing, and hides any error.
 
-As for ``model-loader``, the two newest files are kept in place of a ``ttl``.
+Like the strategy ``model-loader``, it keeps the two newest files instead of using a ``ttl``.
 """
 
 import threading
@@ -8,18 +8,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
+from durabench.snippets.snippet import KEPT
 from durabench.strategies.contract import State, StrategySpec
-from durabench.strategies.formats import torch_zip
-from durabench.strategies.systems.common import KEPT
 
 _LONGEST_HEAD_START_S = 1.0
 
 
-class _Save(Future[None]):
-    """Holds the worker back until the caller waits for it.
+class _HeldBackSave(Future[None]):
+    """The future of one save. The worker does not start until the caller waits for this future.
 
-    The original hands its work to another process, and training runs on meanwhile. A thread would
-    now and then finish a small file first, and the verdict would be the scheduler's.
+    The original hands its work to another process, and training changes the tensors meanwhile. A
+    thread would sometimes finish a small file before that, so the verdict would depend on scheduling.
     """
 
     def __init__(self) -> None:
@@ -31,7 +32,9 @@ class _Save(Future[None]):
         super().result(timeout)
 
 
-class _Strategy:
+class _OriginalModelLoader:
+    """The strategy ``model-loader-original``."""
+
     io_mode = "buffered"
 
     def __init__(self, directory: Path) -> None:
@@ -39,19 +42,19 @@ class _Strategy:
         self._worker = ThreadPoolExecutor(1, "model-loader")
 
     def save(self, state: State, step: int) -> Future[None]:
-        save = _Save()
+        save = _HeldBackSave()
         self._worker.submit(self._work, state, step, save)
         return save
 
     def load(self) -> State | None:
         files = self._files()
-        return torch_zip.read(files[-1]) if files else None
+        return torch.load(files[-1], weights_only=True) if files else None
 
-    def _work(self, state: State, step: int, save: _Save) -> None:
+    def _work(self, state: State, step: int, save: _HeldBackSave) -> None:
         save.awaited.wait(_LONGEST_HEAD_START_S)
         with suppress(Exception):
             with (self._directory / f"model_{step:09d}.pth.tar").open("wb") as file:
-                torch_zip.write(state, file)
+                torch.save(state, file)
             for path in self._files()[:-KEPT]:
                 path.unlink()
         # The job hears of no error, and so goes on as if the step were saved.
@@ -65,7 +68,7 @@ def spec() -> StrategySpec:
     return StrategySpec(
         "model-loader-original",
         "torch",
-        lambda directory, layout: _Strategy(directory),
+        lambda directory, layout: _OriginalModelLoader(directory),
         keeps=KEPT,
         libraries=("torch",),
     )

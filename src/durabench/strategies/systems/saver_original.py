@@ -1,18 +1,21 @@
-"""genienlp's order: delete the oldest file, write the new one, rewrite the index in place.
+"""Saves as genienlp does: delete the oldest file, write the new one, and rewrite the index in place.
 
-It flushes nothing, and resumes from ``latest`` with no fall-back.
+It flushes nothing. It resumes from the index's ``latest``, and never falls back to an older file.
 """
 
 import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from durabench.snippets.snippet import KEPT
 from durabench.strategies.contract import State, StrategySpec
-from durabench.strategies.formats import torch_zip
-from durabench.strategies.systems.common import KEPT
 
 
-class _Strategy:
+class _OriginalSaver:
+    """The strategy ``saver-original``."""
+
     io_mode = "buffered"
 
     def __init__(self, directory: Path) -> None:
@@ -28,21 +31,21 @@ class _Strategy:
         if len(self._index["all"]) > KEPT:
             (self._directory / self._index["all"].pop(0)).unlink(missing_ok=True)
         with (self._directory / name).open("wb") as file:
-            torch_zip.write(state, file)
+            torch.save(state, file)
         self._index_path.write_text(json.dumps(self._index))
 
     def load(self) -> State | None:
         latest = self._index["latest"]
-        return torch_zip.read(self._directory / latest) if latest else None
+        return torch.load(self._directory / latest, weights_only=True) if latest else None
 
 
 def spec() -> StrategySpec:
     return StrategySpec(
         "saver-original",
         "torch",
-        lambda directory, layout: _Strategy(directory),
+        lambda directory, layout: _OriginalSaver(directory),
         keeps=KEPT,
-        # Deleting first is how it gets by with no room beside the files that it keeps.
+        # It deletes before it writes, so it needs no room beyond the files that it keeps.
         in_place=True,
         libraries=("torch",),
     )

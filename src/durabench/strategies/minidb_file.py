@@ -1,6 +1,6 @@
-"""Caffe2's minidb. It has no checksum and no footer.
+"""Writes and reads a dict of tensors in Caffe2's minidb format, which has no checksum and no footer.
 
-A dtype that it lacks, such as bfloat16, is stored as its bits in float32 words, under the name
+A dtype that minidb lacks, such as bfloat16, is stored as its bits in float32 words, under the name
 ``NAME:bits:DTYPE:SHAPE``.
 """
 
@@ -14,13 +14,10 @@ from durabench.checkpoint.blobs import minidb, store, types
 from durabench.records.errors import BadInputError
 from durabench.strategies.contract import Layout, State
 
-SUFFIX = ".minidb"
-LOADER_VERIFIES = False
-
 _MARKED = re.compile(r"(.*):bits:([a-z0-9_]+):([0-9,]*)", re.DOTALL)
 
 
-def check(layout: Layout) -> None:
+def check_layout(layout: Layout) -> None:
     for name in layout:
         if not name or _MARKED.fullmatch(name):
             raise BadInputError(
@@ -28,7 +25,7 @@ def check(layout: Layout) -> None:
             )
 
 
-def write(state: State, file: BinaryIO) -> None:
+def write_tensors(state: State, file: BinaryIO) -> None:
     for name, tensor in state.items():
         minidb.write(_as_blob(name, tensor), file)
 
@@ -40,7 +37,7 @@ def _as_blob(name: str, tensor: torch.Tensor) -> State:
     return {f"{name}:bits:{types.dtype_name(tensor.dtype)}:{shape}": types.to_words(tensor)}
 
 
-def read(path: Path) -> State:
+def read_tensors(path: Path) -> State:
     state = {}
     for key, tensor in store.load(path).items():
         if marked := _MARKED.fullmatch(key):
