@@ -124,7 +124,7 @@ def _edit(operation, name, data, offset):
 
 
 def witness(run, lines, files):
-    """A state that the rules allow once this many lines are printed, and that holds these files."""
+    """Return a state that holds these files and is allowed after this many lines of output."""
     history = run.history
     cuts = range(history.trace.start, len(history.trace.steps) + 1)
     for cut in (cut for cut in cuts if history.trace.output(cut).count(b"\n") == lines):
@@ -134,13 +134,13 @@ def witness(run, lines, files):
             items = {_name(item): item for item in tree(history, ModelledState(cut, undone))[2:]}
             if items.keys() != files.keys():
                 continue
-            fates = tuple(
-                _fate(run, item.number, cut, files[name])
+            damage = tuple(
+                _damage_that_gives(run, item.number, cut, files[name])
                 for name, item in items.items()
                 if item.node.kind == "file" and isinstance(files[name], bytes)
             )
-            state = ModelledState(cut, undone, fates)
-            if None not in fates and snapshot(run.build(tree(history, state))) == files:
+            state = ModelledState(cut, undone, damage)
+            if None not in damage and snapshot(run.build(tree(history, state))) == files:
                 return state
     return None
 
@@ -149,8 +149,8 @@ def _name(item):
     return b"/".join(item.path[1:]).decode()
 
 
-def _fate(run, node, cut, held):
-    """Each page from some version, and a size between the least and the greatest."""
+def _damage_that_gives(run, node, cut, held):
+    """Return damage that leaves the bytes ``held`` in a file, or ``None`` if the rules allow none."""
     numbers = [*run.history.pending(run.history.edits[node], cut), cut]
     versions = {number: _read(run, version(run.history, node, cut, number)) for number in numbers}
     sizes = [len(data) for data in versions.values()]
@@ -172,6 +172,6 @@ def _fate(run, node, cut, held):
 
 def _read(run, contents):
     data = bytearray(contents.size_bytes)
-    for start, end, source in contents.extents:
+    for start, end, _, source in contents.extents:
         data[start:end] = os.pread(run.data.fileno(), end - start, source)
     return bytes(data)

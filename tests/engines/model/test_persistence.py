@@ -279,6 +279,6 @@ def test_contents_agree_with_a_plain_array(changes):
             expected[start:end] = data[change.source_bytes :][: change.size_bytes]
     contents = FileContents(changes)
     found = bytearray(contents.size_bytes)
-    for start, end, source in contents.merged():
+    for start, end, _, source in contents.extents:
         found[start:end] = data[source : source + end - start]
     assert found == expected

@@ -1,17 +1,23 @@
-"""What a disk was asked to do, in order: ``NAME.index`` lists the requests, ``NAME.data`` holds the bytes."""
+"""The block log, which lists every request that the recorded disk received, in order.
+
+A log is two files. ``NAME.index`` has one entry for each request, and ``NAME.data`` has the bytes of
+the writes, end to end.
+"""
 
 import struct
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from durabench.engines.block.extents import Extent, ExtentMap
+from durabench.engines.extents import Extent, ExtentMap
 
-#: Kind, offset on the disk, and length. The bytes of the writes follow one another in the data file.
+#: One entry of the index: the request's kind, its offset on the disk, and its length.
 ENTRY = struct.Struct("<BQQ")
 
 
 class Kind(IntEnum):
+    """What a request asks the disk to do. Recordings store these numbers."""
+
     WRITE = 1
     #: A discard, or a write of nothing but zeros.
     ZERO = 2
@@ -19,20 +25,25 @@ class Kind(IntEnum):
 
 
 class DiskRequest(NamedTuple):
+    """One logged request: its range on the disk and, for a write, where the log has its bytes."""
+
     kind: Kind
     start: int
     end: int
     log_offset: int
 
     def apply(self, disk: ExtentMap, log: int, lost: tuple[int, int] | None = None) -> None:
-        """``lost`` is a range of its bytes, counted from its start, that never arrives."""
+        """Carry the request out on ``disk``, whose extents know this log by the number ``log``.
+
+        To tear the request, pass as ``lost`` a range, counted from its start, that is left out.
+        """
         ranges = [(self.start, self.end)]
         if lost:
             ranges = [(self.start, self.start + lost[0]), (self.start + lost[1], self.end)]
         for start, end in ranges:
-            if start < end and self.kind is Kind.WRITE:
+            if self.kind is Kind.WRITE:
                 disk.put(Extent(start, end, log, self.log_offset + start - self.start))
-            elif start < end:
+            else:
                 disk.clear(start, end)
 
 
@@ -45,7 +56,7 @@ def index_path(stem: Path) -> Path:
 
 
 def read_log(stem: Path) -> list[DiskRequest]:
-    """Raises ``ValueError`` or ``struct.error`` if the two files do not agree."""
+    """Return a log's requests. Raises ``ValueError`` or ``struct.error`` if the log is damaged."""
     requests = []
     log_offset = 0
     for kind, start, length in ENTRY.iter_unpack(index_path(stem).read_bytes()):
@@ -57,7 +68,7 @@ def read_log(stem: Path) -> list[DiskRequest]:
 
 
 def replayed(requests: list[DiskRequest], log: int, disk: ExtentMap | None = None) -> ExtentMap:
-    """A copy of ``disk``, or a blank one, after all of ``requests``."""
+    """Apply the requests to a copy of ``disk``, or to a blank disk, and return the result."""
     disk = ExtentMap() if disk is None else disk.copy()
     for request in requests:
         request.apply(disk, log)

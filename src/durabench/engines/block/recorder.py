@@ -1,4 +1,8 @@
-"""The process under the loop device: it serves reads from logs, and appends every write to one."""
+"""The process that acts as the disk under the loop device, and logs every request to it.
+
+It never changes data in place. It appends each write to a log, and keeps an extent map from which to
+answer reads. Loading another extent map turns the disk into any crash state at once.
+"""
 
 import errno
 import mmap
@@ -12,22 +16,26 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from durabench.engines.block import fuse
-from durabench.engines.block.extents import Extent, ExtentMap
 from durabench.engines.block.log import ENTRY, Kind, data_path, index_path
+from durabench.engines.extents import Extent, ExtentMap
 from durabench.records.errors import UntestableError
 from durabench.records.sizes import MIB
 from durabench.system.linux.libc import set_process_option
 from durabench.system.processes.children import Channel, Child, forked
 
-#: The longest that the recorder may go without coming round its loop.
+#: A recorder whose main loop has not run for this long counts as hung.
 STALL_S = 30.0
 
 _PR_SET_IO_FLUSHER = 57
 _ZEROS = bytes(fuse.REQUEST_BYTES)
-# Slots of the page that the recorder shares with those who watch it.
-_REQUESTS, _BEAT_MS, _ERRNO, _HELD_UNTIL_MS = range(4)
-#: Left free on the scratch disk, so that the result can still be written.
+# The recorder shares a page of memory with its handles. These are the indexes of the numbers in it:
+# the requests logged, the time of its last loop, the error that ended it, and the end of a hold.
+_REQUESTS, _HEARTBEAT_MS, _ERRNO, _HELD_UNTIL_MS = range(4)
+#: The recorder leaves this much free on the scratch disk, so that the result can still be written.
 _RESERVE_BYTES = 16 * MIB
+_ROOM_CHECK_INTERVAL_BYTES = 4 * MIB
+_HOLD_POLL_S = 0.002
+_IDLE_POLL_MS = 500
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,13 @@ class DiskContents:
     #: The logs that the extents point into, by number.
     logs: tuple[Path, ...]
     new_log: Path
-    #: Whether the new log gets an index, and so can be read back.
+    #: Whether the new log gets an index. Without one, its requests cannot be read back later.
     indexed: bool = True
 
 
 class _Disk:
+    """The file behind the loop device. It reads through an extent map, and logs every change."""
+
     def __init__(self, size_bytes: int, shared: "memoryview[int]") -> None:
         self.size_bytes = size_bytes
         self._shared = shared
@@ -57,7 +67,8 @@ class _Disk:
             os.close(descriptor)
         self._extents, self._folder = contents.extents, contents.new_log.parent
         self._logs = [os.open(data_path(log), os.O_RDONLY) for log in contents.logs]
-        # Written over, not truncated: pages that are already in memory are several times faster.
+        # An old log is overwritten and not truncated, because writing to pages that are already in
+        # memory is several times faster.
         self._logs.append(os.open(data_path(contents.new_log), os.O_RDWR | os.O_CREAT, 0o666))
         self._index = None
         if contents.indexed:
@@ -75,26 +86,26 @@ class _Disk:
 
     def write(self, offset: int, data: memoryview) -> None:
         while _now_ms() < self._shared[_HELD_UNTIL_MS]:
-            time.sleep(0.002)
+            time.sleep(_HOLD_POLL_S)
         if _ZEROS.startswith(data):
             self.zero(offset, len(data))
             return
         before = self._logged_bytes
         self._logged_bytes += len(data)
-        if before // (4 * MIB) != self._logged_bytes // (4 * MIB):
+        if before // _ROOM_CHECK_INTERVAL_BYTES != self._logged_bytes // _ROOM_CHECK_INTERVAL_BYTES:
             self._check_room()
         _write_all(self._logs[-1], data, before)
         self._extents.put(Extent(offset, offset + len(data), len(self._logs) - 1, before))
-        self._note(Kind.WRITE, offset, len(data))
+        self._log_request(Kind.WRITE, offset, len(data))
 
     def zero(self, offset: int, length: int) -> None:
         self._extents.clear(offset, offset + length)
-        self._note(Kind.ZERO, offset, length)
+        self._log_request(Kind.ZERO, offset, length)
 
     def flush(self) -> None:
-        self._note(Kind.FLUSH, 0, 0)
+        self._log_request(Kind.FLUSH, 0, 0)
 
-    def _note(self, kind: Kind, offset: int, length: int) -> None:
+    def _log_request(self, kind: Kind, offset: int, length: int) -> None:
         if self._index is not None:
             entry = ENTRY.pack(kind, offset, length)
             _write_all(self._index, memoryview(entry), self._shared[_REQUESTS] * ENTRY.size)
@@ -117,15 +128,17 @@ def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
 
 
 def _serve(channel: Channel, size_bytes: int, shared: "memoryview[int]") -> None:
-    # Write-back of the filesystem above waits for us, so we must never wait for it to free memory.
+    """Run the recorder's main loop, which answers the kernel and the engine in turn."""
+    # The mounted filesystem needs this process to write its dirty pages back. If this process waited
+    # for that write-back to free some memory, both would hang.
     set_process_option(_PR_SET_IO_FLUSHER, 1)
     disk = _Disk(size_bytes, shared)
     connections: dict[int, fuse.Connection] = {}
     poller = select.poll()
     poller.register(channel, select.POLLIN)
     while True:
-        shared[_BEAT_MS] = _now_ms()
-        for descriptor, _ in poller.poll(500):
+        shared[_HEARTBEAT_MS] = _now_ms()
+        for descriptor, _ in poller.poll(_IDLE_POLL_MS):
             if descriptor in connections:
                 try:
                     connections[descriptor].serve_one()
@@ -143,9 +156,9 @@ def _serve(channel: Channel, size_bytes: int, shared: "memoryview[int]") -> None
 
 
 class Recorder:
-    """A handle that works in forked children too.
+    """A handle on the recorder process. It also works in children forked later.
 
-    The recorder stops at its first error, and the kernel then fails every request, so nothing waits.
+    The process exits at its first error. The kernel then fails every request, so nothing hangs.
     """
 
     def __init__(self, child: Child, shared: "memoryview[int]") -> None:
@@ -154,25 +167,27 @@ class Recorder:
 
     @property
     def requests(self) -> int:
-        """How many the new log holds. Each is counted before the kernel hears that it is done."""
+        """How many requests the new log holds. Each is counted before the kernel gets its reply."""
         return self._shared[_REQUESTS]
 
     @property
     def stalled(self) -> bool:
-        return time.monotonic() - self._shared[_BEAT_MS] / 1000 > STALL_S
+        return time.monotonic() - self._shared[_HEARTBEAT_MS] / 1000 > STALL_S
 
     def hold_writes(self, duration_s: float) -> None:
-        """Makes the disk slow: no write is done for this long, counted from now."""
+        """Delay all writes until this long from now. This replaces any earlier hold."""
         self._shared[_HELD_UNTIL_MS] = _now_ms() + int(duration_s * 1000)
 
     def connect(self, device: int) -> None:
+        """Have the recorder serve an open ``/dev/fuse``."""
         self._ask("connect", device)
 
     def load(self, contents: DiskContents) -> None:
+        """Replace what the disk holds. Nothing may be mounted from it."""
         self._ask(contents)
 
     def check(self) -> None:
-        """Raises ``UntestableError`` unless every request so far was served."""
+        """Raise ``UntestableError`` unless every request so far was served."""
         self._ask("check")
 
     def _ask(self, message: object, descriptor: int | None = None) -> None:
@@ -187,6 +202,7 @@ class Recorder:
         raise self.failure()
 
     def failure(self) -> UntestableError:
+        """Return the error that says why the recorder stopped."""
         number = self._shared[_ERRNO]
         if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return UntestableError(
@@ -201,12 +217,13 @@ class Recorder:
 
 @contextmanager
 def recorder(size_bytes: int) -> Iterator[Recorder]:
-    """Start it before any mount that it will serve, and outside that mount's namespace.
+    """Start a recorder process for a disk of this size.
 
-    A process that is the last to hold a mount flushes it as it dies, and would wait for itself.
+    Start it before any mount that it will serve, and outside that mount's namespace. The last process
+    to hold a mount flushes it as it dies, so a recorder that held one would wait for itself.
     """
     shared = memoryview(mmap.mmap(-1, mmap.PAGESIZE)).cast("q")
-    shared[_BEAT_MS] = _now_ms()
+    shared[_HEARTBEAT_MS] = _now_ms()
 
     def body(channel: Channel) -> None:
         try:

@@ -1,7 +1,8 @@
-"""Runs the subject on the recorded disk, while the filesystem is left alone or kept busy.
+"""Runs the subject on the recorded disk, while the filesystem is either left alone or kept busy.
 
-On a quiet filesystem a short save fits into one transaction, which hides that it is not atomic. On a
-busy one, other commits flush what the subject forgot to. So each schedule hides what another shows.
+On a quiet filesystem a short save fits into one journal transaction, so it looks atomic even if it is
+not. On a busy one, commits made for other programs flush what the subject forgot to flush. Each of these
+*schedules* hides bugs that another shows, so the engine records a run under each.
 """
 
 import math
@@ -21,55 +22,67 @@ from durabench.subjects.subject import Subject
 from durabench.system.linux.mounts import write_back
 from durabench.system.processes.children import ChildError
 from durabench.system.syscalls.calls import FileCall
-from durabench.system.syscalls.interceptor import SyscallInterceptor, intercepted
+from durabench.system.syscalls.interceptor import POLL_S, SyscallInterceptor, intercepted
 
+#: A commit makes the filesystem's names and sizes durable. A write-back does so for file data too.
 Force = Literal["forced journal commit", "forced write-back"]
 COMMIT: Force = "forced journal commit"
 WRITE_BACK: Force = "forced write-back"
 
 _ALWAYS_FORCED_WRITES = 4
 
-# Closing or renaming a file can start its write-back, and a commit may overtake that. Which comes
-# first must not be left to chance, so the first few times the disk stands still for the commit.
-_RACED_ACTIONS, _RACES = ("close", "rename"), 12
-_RACE_S, _HEAD_START_S, _LONGEST_HOLD_S = 0.1, 0.02, 2.0
+# Closing or renaming a file can start the write-back of its data, and a journal commit may overtake
+# that data. To make sure that the commit does, the disk holds its writes until the commit has begun.
+_ACTIONS_THAT_START_WRITE_BACK = ("close", "rename")
+#: A hold takes time, so only this many calls of each of those kinds get one.
+_MOST_HOLDS = 12
+#: If the subject makes no further call within this time, the commit is forced without one.
+_COMMIT_DUE_S = 0.1
+#: How long writes stay held once the commit is forced, and how long at most if it never is.
+_HEAD_START_S, _LONGEST_HOLD_S = 0.02, 2.0
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """One pattern of background activity under which the subject is recorded."""
+
     name: str
-    #: What happens before each call.
+    #: What the filesystem is forced to do before each of the subject's calls.
     force: Force | None
-    #: Its part of a budget, and the states that it gets even when the time has run out.
+    #: Its share of the search's budget, and how many states it gets even if the time has run out.
     weight: int
     least_states: int
 
 
 SCHEDULES = (
-    Schedule("quiet", None, 3, 3),
-    Schedule("commits", COMMIT, 4, 3),
-    Schedule("write-back", WRITE_BACK, 2, 0),
+    Schedule("quiet", None, weight=3, least_states=3),
+    Schedule("commits", COMMIT, weight=4, least_states=3),
+    Schedule("write-back", WRITE_BACK, weight=2, least_states=0),
 )
 
 
 class _Marker:
-    def __init__(self, disk: Disk, gate: SyscallInterceptor, neighbour: int) -> None:
+    """Collects the marks of one run, and forces its commits and write-backs."""
+
+    def __init__(self, disk: Disk, interceptor: SyscallInterceptor, neighbour: int) -> None:
         self.marks: list[Mark] = []
-        self._disk, self._gate, self._neighbour = disk, gate, neighbour
+        self._disk, self._interceptor, self._neighbour = disk, interceptor, neighbour
         self._output_bytes = 0
+        #: How many requests the disk had served when the subject began its latest print.
         self._printing_at: int | None = None
-        self._races: Counter[str] = Counter()
-        #: When a commit is due even without a call, because the disk is standing still for it.
+        self._holds: Counter[str] = Counter()
+        #: While writes are held, the time at which to force a commit even if no call has come.
         self.due_s = math.inf
-        gate.before_output = self._before_output
+        interceptor.before_output = self._before_output
 
     def _before_output(self) -> None:
-        """Output is dated from when its write began, however late we come to read it."""
+        """Note where a print begins, so that its mark lies there however late the text is read."""
         self.note_output()
         self._printing_at = self._disk.recorder.requests
 
     def note_output(self) -> None:
-        if new := self._gate.output[self._output_bytes :]:
+        """Add a mark for any new output."""
+        if new := self._interceptor.output[self._output_bytes :]:
             self._output_bytes += len(new)
             text = new.decode(errors="replace").replace(str(self._disk.point / DIRECTORY), "{dir}")
             printed = quoted(text.strip()) if text.strip() else "the end of a line"
@@ -82,39 +95,49 @@ class _Marker:
         call: FileCall | None = None,
         at: int | None = None,
     ) -> None:
+        """Add a mark after the requests so far, or after the first ``at`` requests."""
         self._printing_at = None
         self.marks.append(
             Mark(
                 requests=self._disk.recorder.requests if at is None else at,
                 output_bytes=self._output_bytes,
                 kind=kind,
-                label=_valid(label),
+                label=_as_utf8(label),
                 action=call.action if call else None,
-                paths=tuple(map(_valid, call.paths)) if call else (),
+                paths=tuple(map(_as_utf8, call.paths)) if call else (),
             )
         )
 
-    def race(self, call: FileCall) -> None:
-        if call.action in _RACED_ACTIONS and self._races[call.action] < _RACES:
-            self._races[call.action] += 1
+    def hold_writes_for(self, call: FileCall) -> None:
+        """Hold the disk's writes if this call may start a write-back that a commit could overtake."""
+        if call.action in _ACTIONS_THAT_START_WRITE_BACK and self._holds[call.action] < _MOST_HOLDS:
+            self._holds[call.action] += 1
             self._disk.recorder.hold_writes(_LONGEST_HOLD_S)
-            self.due_s = time.monotonic() + _RACE_S
+            self.due_s = time.monotonic() + _COMMIT_DUE_S
 
     def force(self, force: Force) -> None:
+        """Force a commit or a write-back, through a file that is not the subject's."""
         if self.due_s < math.inf:
             self._disk.recorder.hold_writes(_HEAD_START_S)
             self.due_s = math.inf
         self.add("commit", force)
-        (self._disk.filesystem.row.commit if force == COMMIT else write_back)(self._neighbour)
+        if force == COMMIT:
+            self._disk.filesystem.row.commit(self._neighbour)
+        else:
+            write_back(self._neighbour)
 
 
-def _valid(text: str) -> str:
-    """File names need not be UTF-8."""
+def _as_utf8(text: str) -> str:
+    """Escape whatever in a file name is not UTF-8, so that a recording can store it."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def _worth_forcing(call: FileCall, writes: Counter[tuple[str, ...]]) -> bool:
-    """A long run of writes to one file is broken into at its first few, then at powers of two."""
+    """Decide whether to force the filesystem before this call, and count it in ``writes``.
+
+    Forcing is slow. So among many writes to one file, only the first few get it, and then those whose
+    count is a power of two.
+    """
     if call.action != "write":
         writes.pop(call.paths, None)
         return True
@@ -125,14 +148,19 @@ def _worth_forcing(call: FileCall, writes: Counter[tuple[str, ...]]) -> bool:
 def record(
     disk: Disk, subject: Subject, schedule: Schedule, log: Path, alive: Callable[[], None]
 ) -> BlockTrace:
-    """``disk`` holds the starting state, and writes to ``log``."""
+    """Run the subject once under a schedule, and return the trace.
+
+    ``disk`` must hold the starting state, and send its new writes to ``log``. ``alive`` is called
+    often, as a sign of progress.
+    """
     with disk.mounted() as root, (root / NEIGHBOUR).open("ab", buffering=0) as neighbour:
         write_back(neighbour.fileno())
         start = disk.recorder.requests
-        with intercepted(subject.run, root / DIRECTORY, subject.timeout_s) as gate:
-            marker = _Marker(disk, gate, neighbour.fileno())
-            _follow(gate, marker, schedule, alive)
-        # A commit that comes before the data is written back is where a rename loses its file.
+        with intercepted(subject.run, root / DIRECTORY, subject.timeout_s) as interceptor:
+            marker = _Marker(disk, interceptor, neighbour.fileno())
+            _follow(interceptor, marker, schedule, alive)
+        # The commit goes first, because a rename loses its file when the new name becomes durable
+        # before the data does.
         marker.add("end", "the end of the run")
         marker.force(COMMIT)
         marker.force(WRITE_BACK)
@@ -142,27 +170,29 @@ def record(
         raise UntestableError(
             "The run wrote nothing in the directory under test.", "Make it save its files there."
         )
-    return BlockTrace(read_log(log)[:end], marker.marks, start, bytes(gate.output))
+    return BlockTrace(read_log(log)[:end], marker.marks, start, bytes(interceptor.output))
 
 
 def _follow(
-    gate: SyscallInterceptor, marker: _Marker, schedule: Schedule, alive: Callable[[], None]
+    interceptor: SyscallInterceptor, marker: _Marker, schedule: Schedule, alive: Callable[[], None]
 ) -> None:
+    """Mark and allow each of the subject's calls until it ends. Raises ``ChildError`` if it fails."""
     writes: Counter[tuple[str, ...]] = Counter()
-    while not gate.finished:
-        call = gate.poll(min(0.2, marker.due_s - time.monotonic()))
+    while not interceptor.finished:
+        call = interceptor.poll(min(POLL_S, marker.due_s - time.monotonic()))
         marker.note_output()
         alive()
-        worth_it = call and _worth_forcing(call, writes)
-        due = marker.due_s < (math.inf if call or gate.finished else time.monotonic())
-        if schedule.force and (worth_it or due):
+        worth_forcing = call and _worth_forcing(call, writes)
+        # Held writes wait for their commit only until the next call, or the end of the run.
+        due = marker.due_s < (math.inf if call or interceptor.finished else time.monotonic())
+        if schedule.force and (worth_forcing or due):
             marker.force(schedule.force)
         if call:
             marker.add("call", str(call), call)
             if schedule.force == COMMIT:
-                marker.race(call)
-            gate.allow(call)
-    gate.kill()
+                marker.hold_writes_for(call)
+            interceptor.allow(call)
+    interceptor.kill()
     marker.note_output()
-    if gate.failure:
-        raise ChildError(str(gate.failure))
+    if interceptor.failure:
+        raise ChildError(str(interceptor.failure))

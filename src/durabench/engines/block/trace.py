@@ -1,4 +1,9 @@
-"""One recorded run: the disk's requests, and among them the marks of what the subject was doing."""
+"""The block engine's record of one run, and the power cuts that can be made from it.
+
+A disk holds new writes in its cache until it is told to flush. A power cut keeps every request from
+before the last flush, and any subset of the later ones. *Marks* say what the subject was doing at each
+point among the requests, so that a cut can be judged against what had been acknowledged by then.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,20 +11,22 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from durabench.engines.block.extents import ExtentMap
 from durabench.engines.block.log import DiskRequest, Kind, replayed
+from durabench.engines.extents import ExtentMap
 from durabench.engines.timeline import Timeline
 from durabench.records.schema import Action, Count, Event
 from durabench.records.sizes import format_size
 
-#: The numbers by which a state's extents name the two logs.
+#: A crash state's extents point into two logs: that of the starting state, and that of the run.
 BASE_LOG, TRIAL_LOG = 0, 1
 
 
 class Mark(BaseModel):
+    """Something that happened above the disk, such as a system call, placed among the requests."""
+
     model_config = ConfigDict(frozen=True)
 
-    #: How many requests the disk had served, and how much the subject had printed.
+    #: How many requests the disk had served, and how much the subject had printed, by then.
     requests: Count
     output_bytes: Count
     kind: Literal["call", "output", "commit", "end"]
@@ -29,7 +36,7 @@ class Mark(BaseModel):
 
 
 class Cut(BaseModel):
-    """One crash state. Stored in result files, as an outcome's ``replay``."""
+    """The choices that define one power cut. Result files store it in ``Outcome.replay``."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -37,20 +44,23 @@ class Cut(BaseModel):
     requests: Count
     marks: Count
     flushed: Count
-    #: Which of the unflushed requests arrived: a hexadecimal mask, the first in its lowest bit.
+    #: Which unflushed requests reached the disk, as a hexadecimal mask. Bit 0 is the earliest.
     kept: str = Field(default="0", pattern=r"^[0-9a-f]+$")
-    #: A request among those that arrived, and the range of its bytes that did not.
+    #: For a request that arrived only in part: its index, and the range of its bytes that was lost.
     torn: tuple[Count, Count, Count] | None = None
 
     @property
     def position(self) -> int:
+        """The cut's place on the trial's timeline, on which requests and marks both count."""
         return self.requests + self.marks
 
     def arrived(self) -> list[int]:
+        """Return the indexes of the unflushed requests that reached the disk."""
         bits = reversed(f"{int(self.kept, 16):b}")
         return [self.flushed + index for index, bit in enumerate(bits) if bit == "1"]
 
     def loss(self) -> str:
+        """Say how much of the disk's cache survived."""
         unflushed, arrived = self.requests - self.flushed, len(self.arrived())
         if not unflushed:
             return "no write in the disk's cache"
@@ -60,13 +70,16 @@ class Cut(BaseModel):
 
 @dataclass(frozen=True)
 class BlockTrace:
+    """The requests, marks and output of one run, from which any power cut can be rebuilt."""
+
     requests: list[DiskRequest]
     marks: list[Mark]
-    #: The requests before this one were those of mounting, and are never lost.
+    #: The requests before this index came from mounting the filesystem, and are never lost.
     start: int
     output: bytes = b""
 
     def disk(self, base: ExtentMap, cut: Cut) -> ExtentMap:
+        """Return the disk as a cut leaves it, given the disk from before the run."""
         disk = replayed(self.requests[: cut.flushed], TRIAL_LOG, base)
         for index in cut.arrived():
             lost = cut.torn[1:] if cut.torn and cut.torn[0] == index else None
@@ -74,10 +87,12 @@ class BlockTrace:
         return disk
 
     def output_after(self, marks: int) -> bytes:
+        """Return all that the subject had printed after this many marks."""
         return self.output[: self.marks[marks - 1].output_bytes] if marks else b""
 
     def point(self, cut: Cut) -> str:
-        """Where the cut struck, in words."""
+        """Say in one line where the cut struck, and what it lost."""
+        # Collect the last call and, in order, the last output and the last commit that followed it.
         last: dict[str, Mark] = {}
         for mark in self.marks[: cut.marks]:
             if mark.kind in ("call", "end"):
@@ -91,12 +106,13 @@ class BlockTrace:
         )
         if earlier:
             return f"after {', '.join(earlier)} and {latest}; {cut.loss()}"
-        # A call is marked as it starts, and the disk does its work for a flush before that returns.
+        # A call is marked when it starts. The requests that follow a flush's mark are therefore that
+        # flush's own work, and it has not yet returned.
         during = "call" in last and last["call"].action == "flush"
         return f"{'during' if during else 'after'} {latest}; {cut.loss()}"
 
     def in_order(self) -> Iterator[Mark | DiskRequest]:
-        """The item at position ``n`` is the ``n``th, after the ``start`` that are left out."""
+        """Yield the run's requests and marks as they happened. The first has position ``start + 1``."""
         done = self.start
         for mark in self.marks:
             yield from self.requests[done : mark.requests]
@@ -105,6 +121,7 @@ class BlockTrace:
         yield from self.requests[done:]
 
     def events(self) -> list[Event]:
+        """Return the run's events for the report."""
         timeline = Timeline()
         for position, item in enumerate(self.in_order(), self.start + 1):
             if isinstance(item, DiskRequest):
@@ -119,7 +136,7 @@ class BlockTrace:
         return timeline.events
 
     def operations(self, cut: Cut) -> list[str]:
-        """What came before the cut, a line each. The disk's work between two marks takes one."""
+        """List what had happened by the cut. All the requests between two marks share a line."""
         lines: list[str] = []
         between: list[DiskRequest] = []
         for position, item in enumerate(self.in_order(), self.start + 1):

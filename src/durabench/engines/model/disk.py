@@ -1,14 +1,17 @@
-"""Writes a tree of files out, and compares one with what is really there."""
+"""Writes a modelled crash state to disk, and compares one with a real directory.
+
+The loader needs real files, so each state is built before it is judged. The comparison is the model's
+self-check: the whole trace, with nothing lost, must give exactly what the run left.
+"""
 
 import os
 import stat
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from durabench.engines.model.contents import FileContents
+from durabench.engines.extents import Extent, ExtentMap
 from durabench.engines.model.states import Item
-from durabench.engines.model.trace import DIRECTORY_NAME
+from durabench.engines.model.trace import DIRECTORY_NAME, PERMISSION_BITS
 from durabench.engines.model.trace_builder import printable
 from durabench.records.sizes import MIB
 
@@ -17,42 +20,46 @@ _IS_KIND = {"file": stat.S_ISREG, "directory": stat.S_ISDIR, "symlink": stat.S_I
 
 
 def build(items: list[Item], data: BinaryIO, root: Path) -> None:
-    """Makes ``root``, which must not exist, with the directory under test inside it.
+    """Write the items to disk at ``root``, which must not exist. ``data`` holds their bytes.
 
-    Every name is made anew inside a directory made here, so no link is ever followed.
+    Every path is created inside a directory that this function made, so no symlink is followed.
     """
-    first: dict[int, bytes] = {}
+    first_paths: dict[int, bytes] = {}
     for item in items:
         path = _path(root, item)
-        if item.number in first:
-            os.link(first[item.number], path, follow_symlinks=False)
+        if item.number in first_paths:
+            os.link(first_paths[item.number], path, follow_symlinks=False)
         elif item.node.kind == "directory":
             os.mkdir(path)
         elif item.node.kind == "symlink":
             os.symlink(_target(root, item), path)
         else:
             _write(item, data, path)
-        first.setdefault(item.number, path)
-    # A subject may remove its directory, but a loader is owed a place to look.
+        first_paths.setdefault(item.number, path)
+    # The subject may have removed its directory, but the loader still needs one to look in.
     if not os.path.lexists(root / DIRECTORY_NAME):
         (root / DIRECTORY_NAME).mkdir()
-    # Children first: a directory's mode may shut us out, and loaders may go by the times.
+    # Times are set because some loaders resume from the newest file. Children come first, because a
+    # directory's mode may forbid entering it.
     for item in reversed(items[1:]):
         path = _path(root, item)
         os.utime(path, ns=(item.time_ns, item.time_ns), follow_symlinks=False)
-        if item.node.kind != "symlink" and os.lstat(path).st_mode & 0o777 != item.mode:
+        if item.node.kind != "symlink" and os.lstat(path).st_mode & PERMISSION_BITS != item.mode:
             os.chmod(path, item.mode)
 
 
 def difference(items: list[Item], data: BinaryIO, root: Path) -> str | None:
-    """The first way in which ``root`` is not this tree, in words."""
+    """Describe the first difference between the items and ``root``, or return ``None``."""
     paths = {item.path for item in items}
     for item in items:
         path = _path(root, item)
         if not os.path.lexists(path):
             return f"{label(item.path)!r} is gone"
         status = os.lstat(path)
-        if not _IS_KIND[item.node.kind](status.st_mode) or status.st_mode & 0o777 != item.mode:
+        if (
+            not _IS_KIND[item.node.kind](status.st_mode)
+            or status.st_mode & PERMISSION_BITS != item.mode
+        ):
             return f"{label(item.path)!r} has another type or mode"
         if item.node.kind == "directory":
             for name in sorted(os.listdir(path)):
@@ -67,7 +74,7 @@ def difference(items: list[Item], data: BinaryIO, root: Path) -> str | None:
 
 
 def label(path: tuple[bytes, ...]) -> str:
-    """Relative to the directory under test."""
+    """Return an item's path as printable text, relative to the directory under test."""
     return os.path.relpath(printable(b"/" + b"/".join(path)), "/" + DIRECTORY_NAME)
 
 
@@ -79,30 +86,28 @@ def _target(root: Path, item: Item) -> bytes:
     return (os.fsencode(root) if item.node.rooted else b"") + item.node.target
 
 
-def _chunks(data: BinaryIO, start: int, end: int, source: int) -> Iterator[bytes]:
-    for offset in range(start, end, _CHUNK_BYTES):
-        yield os.pread(data.fileno(), min(_CHUNK_BYTES, end - offset), source + offset - start)
+def _read(data: BinaryIO, extent: Extent) -> bytes:
+    return os.pread(data.fileno(), extent.end - extent.start, extent.log_offset)
 
 
 def _write(item: Item, data: BinaryIO, path: bytes) -> None:
     with open(path, "xb") as file:
         for extent in item.extents:
-            file.seek(extent[0])
-            file.writelines(_chunks(data, *extent))
+            file.seek(extent.start)
+            for start in range(extent.start, extent.end, _CHUNK_BYTES):
+                file.write(_read(data, extent.part(start, min(start + _CHUNK_BYTES, extent.end))))
         if file.tell() != item.size_bytes:
             file.truncate(item.size_bytes)
 
 
 def _holds(item: Item, data: BinaryIO, path: bytes) -> bool:
-    contents = FileContents()
-    contents.extents = list(item.extents)
+    """Return whether the real file at ``path`` has the item's bytes."""
+    extents = ExtentMap(item.extents)
     with open(path, "rb") as file:
         for offset in range(0, item.size_bytes, _CHUNK_BYTES):
             expected = bytearray(min(_CHUNK_BYTES, item.size_bytes - offset))
-            for start, end, source in contents.between(offset, offset + len(expected)):
-                expected[start - offset : end - offset] = os.pread(
-                    data.fileno(), end - start, source
-                )
+            for extent in extents.within(offset, offset + len(expected)):
+                expected[extent.start - offset : extent.end - offset] = _read(data, extent)
             if file.read(len(expected)) != expected:
                 return False
     return True

@@ -155,7 +155,7 @@ class Observer:
             if size_bytes:
                 self._add_write(call, file, offset_bytes, size_bytes)
             if size_bytes and synchronous:
-                flush = Flush(file.node, len(self._builder.steps), "write")
+                flush = Flush(file.node, len(self._builder.operations), "write")
                 self._add_flush(flush, "synchronous write", file.label)
 
         return Watch(record)
@@ -220,7 +220,7 @@ class Observer:
         builder, name = self._builder, call.name
         if file := self._file(call, changing=False):
             scope: Literal["all", "data"] = "all" if name == "fsync" else "data"
-            flush = Flush(file.node, len(builder.steps), scope)
+            flush = Flush(file.node, len(builder.operations), scope)
             return Watch(lambda _: self._add_flush(flush, name, file.label), exclusive=False)
         if not (status := _status(call.first_path())):
             return None
@@ -231,7 +231,7 @@ class Observer:
             status = _status(call.first_path())
             if not status or status.st_dev != self._device:
                 return None
-        flush = Flush(None, len(self._builder.steps))
+        flush = Flush(None, len(self._builder.operations))
         finish_outside = self._begin_flush_outside(list(self._builder.flushed_outside))
 
         def record(result: int) -> None:

@@ -1,43 +1,59 @@
-"""The persistence rules: when each step of a trace is sure to survive a power cut.
+"""The persistence rules, which say when each operation of a trace is sure to survive a power cut.
 
-docs/model-engine.md states them in words.
+A *cut* is a moment in the run, given as the number of operations that had happened. An *edit* changes a
+file's data, size or mode, and is durable once that file is flushed. A *directory change* makes, moves or
+removes names, and is durable once the directory is flushed. Until then an operation is *pending*, and a
+power cut may undo it. The manual's page on the model engine has the rules in full.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
 
-from durabench.engines.model.trace import CallTrace, Chmod, DirectoryChange, Flush, Resize, Write
+from durabench.engines.model.trace import (
+    CallTrace,
+    Chmod,
+    DirectoryChange,
+    Flush,
+    Print,
+    Resize,
+    Write,
+)
 
 
 class History:
-    """A *cut* is a number of steps that had happened."""
+    """A trace, with the point at which each of its operations becomes durable.
+
+    Operations are referred to by their index in the trace.
+    """
 
     def __init__(self, trace: CallTrace) -> None:
         self.trace = trace
-        #: The steps that change names, and by node those that change anything else.
+        #: The directory changes, by index.
         self.namings: dict[int, DirectoryChange] = {}
+        #: For each node, its edits by index.
         self.edits: dict[int, dict[int, Write | Resize | Chmod]] = defaultdict(dict)
-        #: For each naming, the earlier ones that it cannot survive without.
+        #: For each directory change, the earlier ones that it cannot survive without.
         self.needs: dict[int, set[int]] = {}
-        #: For each step, the first cut that cannot undo it.
         never = len(trace.steps) + 1
+        #: For each operation, the first cut that cannot undo it.
         self.durable_at = [0] * trace.start + [never] * (len(trace.steps) - trace.start)
         #: For each write, the size of its file beforehand.
         self.sizes_before: dict[int, int] = {}
-        for index, step in enumerate(trace.steps):
-            if isinstance(step.change, DirectoryChange):
-                self.namings[index] = step.change
-            elif isinstance(step.change, Write | Resize | Chmod):
-                self.edits[step.change.node][index] = step.change
-        self._follow_sizes()
-        self._order_namings()
+        for index, operation in enumerate(trace.steps):
+            if isinstance(operation.change, DirectoryChange):
+                self.namings[index] = operation.change
+            elif isinstance(operation.change, Write | Resize | Chmod):
+                self.edits[operation.change.node][index] = operation.change
+        self._find_sizes_before()
+        self._find_needs()
         self._apply_flushes()
 
-    def pending(self, steps: Iterable[int], cut: int) -> list[int]:
-        """Those of the steps that have happened by the cut, and may yet be undone."""
-        return [index for index in steps if index < cut < self.durable_at[index]]
+    def pending(self, indexes: Iterable[int], cut: int) -> list[int]:
+        """Return those of the operations that have happened by the cut, but are not yet durable."""
+        return [index for index in indexes if index < cut < self.durable_at[index]]
 
     def pending_edits(self, cut: int) -> dict[int, list[int]]:
+        """Return the edits that are pending at a cut, for each node that has any."""
         return {
             node: pending
             for node, edits in self.edits.items()
@@ -45,7 +61,7 @@ class History:
         }
 
     def undoing(self, pending: list[int], undone: Iterable[int]) -> tuple[int, ...]:
-        """The namings to undo, with all the pending ones that need them."""
+        """Return the directory changes in ``undone``, and all pending ones that depend on them."""
         closed = set(undone)
         for index in pending:
             if self.needs[index] & closed:
@@ -53,14 +69,14 @@ class History:
         return tuple(sorted(closed))
 
     def keeping(self, pending: list[int], kept: Iterable[int]) -> tuple[int, ...]:
-        """The namings to undo so as to keep only these, and what they need."""
+        """Return the directory changes to undo so that only ``kept`` and what it needs survive."""
         closed = set(kept)
         for index in reversed(pending):
             if index in closed:
                 closed |= self.needs[index]
         return tuple(index for index in pending if index not in closed)
 
-    def _follow_sizes(self) -> None:
+    def _find_sizes_before(self) -> None:
         for edits in self.edits.values():
             size_bytes = 0
             for index, edit in edits.items():
@@ -70,56 +86,61 @@ class History:
                     self.sizes_before[index] = size_bytes
                     size_bytes = max(size_bytes, edit.offset_bytes + edit.size_bytes)
 
-    def _order_namings(self) -> None:
-        last: dict[int, dict[bytes, int]] = defaultdict(dict)
-        bound: dict[tuple[int, bytes], int | None] = {}
+    def _find_needs(self) -> None:
+        """Fill in ``needs``. Directory changes survive in any order, with three exceptions."""
+        # The latest change to each name of each directory, and the node that the name leads to.
+        latest: dict[int, dict[bytes, int]] = defaultdict(dict)
+        leads_to: dict[tuple[int, bytes], int | None] = {}
         last_directory_move: set[int] = set()
-        for index, naming in self.namings.items():
+        for index, change in self.namings.items():
             needs = self.needs[index] = set()
-            placed = {entry.node for entry in naming.entries}
-            for entry in naming.entries:
-                if entry.name in last[entry.directory]:
-                    needs.add(last[entry.directory][entry.name])
-                # A directory cannot go before it is empty, or what was moved out would go with it.
-                removed = bound.get((entry.directory, entry.name))
+            placed = {entry.node for entry in change.entries}
+            for entry in change.entries:
+                # Changes to one name keep their order.
+                if entry.name in latest[entry.directory]:
+                    needs.add(latest[entry.directory][entry.name])
+                # A directory's removal needs the changes that emptied it. Otherwise a file that was
+                # moved out of the directory would vanish along with it.
+                removed = leads_to.get((entry.directory, entry.name))
                 if removed is not None and removed not in placed:
-                    needs.update(last.get(removed, {}).values())
-            # Out of order, two such moves could put each directory inside the other.
-            if len({entry.directory for entry in naming.entries}) > 1 and any(
+                    needs.update(latest.get(removed, {}).values())
+            # Moves of a directory to another parent keep their order. Otherwise two such moves
+            # could put each directory inside the other.
+            if len({entry.directory for entry in change.entries}) > 1 and any(
                 node is not None and self.trace.nodes[node].kind == "directory" for node in placed
             ):
                 needs |= last_directory_move
                 last_directory_move = {index}
-            for entry in naming.entries:
-                last[entry.directory][entry.name] = index
-                bound[entry.directory, entry.name] = entry.node
+            for entry in change.entries:
+                latest[entry.directory][entry.name] = index
+                leads_to[entry.directory, entry.name] = entry.node
 
     def _apply_flushes(self) -> None:
-        # By node, the steps that wait for its flush. A naming may wait for two directories.
+        """Fill in ``durable_at``."""
+        # For each node, the operations that wait for it to be flushed.
         waiting: dict[int, set[int]] = defaultdict(set)
-        homes: dict[int, set[int]] = {}
-        for index, step in enumerate(self.trace.steps):
-            change = step.change
+        # For each operation, the nodes that it still waits for. An exchange of names can have two.
+        unflushed_nodes: dict[int, set[int]] = {}
+        for index, operation in enumerate(self.trace.steps):
+            change = operation.change
             if isinstance(change, Flush):
                 for node in list(waiting) if change.node is None else [change.node]:
                     for covered in [i for i in waiting[node] if self._covers(change, i)]:
                         waiting[node].remove(covered)
-                        homes[covered].remove(node)
-                        if not homes[covered]:
+                        unflushed_nodes[covered].remove(node)
+                        if not unflushed_nodes[covered]:
                             self.durable_at[covered] = index + 1
-            elif index >= self.trace.start and isinstance(
-                change, DirectoryChange | Write | Resize | Chmod
-            ):
-                homes[index] = (
-                    _homes(change) if isinstance(change, DirectoryChange) else {change.node}
-                )
-                for node in homes[index]:
+            elif index >= self.trace.start and not isinstance(change, Print):
+                unflushed_nodes[index] = _nodes_to_flush(change)
+                for node in unflushed_nodes[index]:
                     waiting[node].add(index)
+        # Once a directory change is durable, so are the changes that it needs.
         for index in reversed(self.namings):
             for needed in self.needs[index]:
                 self.durable_at[needed] = min(self.durable_at[needed], self.durable_at[index])
 
     def _covers(self, flush: Flush, index: int) -> bool:
+        """Return whether a flush of an operation's node applies to that operation."""
         change = self.trace.steps[index].change
         if index >= flush.began_at:
             return False
@@ -128,7 +149,12 @@ class History:
         return flush.scope == "all" or not isinstance(change, Chmod)
 
 
-def _homes(naming: DirectoryChange) -> set[int]:
-    """The directories whose flushes keep it: those that gain a name, or else that lose one."""
-    gaining = {entry.directory for entry in naming.entries if entry.node is not None}
-    return gaining or {entry.directory for entry in naming.entries}
+def _nodes_to_flush(change: DirectoryChange | Write | Resize | Chmod) -> set[int]:
+    """Return the nodes that must all be flushed before a change is durable.
+
+    For a directory change these are the directories that gain a name, or else the one that loses one.
+    """
+    if not isinstance(change, DirectoryChange):
+        return {change.node}
+    gaining = {entry.directory for entry in change.entries if entry.node is not None}
+    return gaining or {entry.directory for entry in change.entries}

@@ -1,6 +1,7 @@
-"""A trace on disk. docs/model-engine.md describes the format.
+"""Stores a trace on disk for ``durabench replay``, and reads it back.
 
-A recording may come from anyone, so reading one checks every name and number in it.
+A recording is two files: the trace as gzipped JSON, and the data file with the bytes that were written.
+It may come from anyone, so reading one checks every name and number in it.
 """
 
 import gzip
@@ -32,10 +33,15 @@ from durabench.records.sizes import MIB
 
 _VERSION = 1
 _MOST_TRACE_BYTES = 256 * MIB
+_GZIP_LEVEL = 6
+_MOST_CAUSE_CHARACTERS = 200
+#: One component of a path: not "." or "..", and with no slash.
 _FILE_NAME = re.compile(rb"(?!\.\.?\Z)[^/\0]{1,255}")
 
 
-class _Recording(BaseModel):
+class _StoredTrace(BaseModel):
+    """The JSON document in a trace file."""
+
     model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
 
     format: Literal["durabench-trace"]
@@ -46,24 +52,27 @@ class _Recording(BaseModel):
 
 
 def save(trace: CallTrace, data: BinaryIO, folder: Path, name: str) -> None:
-    """Traces of the same bytes, such as a strategy's kills and power cuts, share one data file."""
+    """Store a trace in ``folder`` under ``name``, beside a copy of its data file.
+
+    The data file is named by its hash, so traces that wrote the same bytes share one.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     digest = _digest(data)
     if not (folder / f"{digest}.data").exists():
-        with _whole(folder / f"{digest}.data") as file:
+        with _written_atomically(folder / f"{digest}.data") as file:
             data.seek(0)
             shutil.copyfileobj(data, file, MIB)
-    recording = _Recording(format="durabench-trace", version=1, data=digest, trace=trace)
-    with _whole(folder / name) as file:
-        file.write(gzip.compress(recording.model_dump_json().encode(), 6, mtime=0))
+    recording = _StoredTrace(format="durabench-trace", version=1, data=digest, trace=trace)
+    with _written_atomically(folder / name) as file:
+        file.write(gzip.compress(recording.model_dump_json().encode(), _GZIP_LEVEL, mtime=0))
 
 
 @contextmanager
 def opened(folder: Path, name: str) -> Iterator[tuple[CallTrace, BinaryIO]]:
-    """The trace and its data file, or a ``BadInputError``."""
+    """Yield a stored trace and its open data file. Raises ``BadInputError`` if either is unusable."""
     try:
-        recording = _parse(folder / _checked(os.fsencode(name)).decode())
-        data = _regular(folder / f"{recording.data}.data")
+        recording = _parse(folder / _checked_name(os.fsencode(name)).decode())
+        data = _open_regular_file(folder / f"{recording.data}.data")
     except FileNotFoundError as error:
         raise BadInputError(
             f"The recording {error.filename!r} is missing. Keep the recordings beside their "
@@ -75,21 +84,23 @@ def opened(folder: Path, name: str) -> Iterator[tuple[CallTrace, BinaryIO]]:
         try:
             if _digest(data) != recording.data:
                 raise ValueError("its data file has changed")
-            _check(recording.trace, os.fstat(data.fileno()).st_size)
+            _check_trace(recording.trace, os.fstat(data.fileno()).st_size)
         except (OSError, ValueError) as error:
             raise damaged(name, error) from None
         yield recording.trace, data
 
 
 def damaged(name: str, error: Exception) -> BadInputError:
-    cause = repr(str(error).partition("\n")[0][:200])[1:-1]
+    """Return the error for a recording that cannot be replayed, with its cause on one line."""
+    cause = repr(str(error).partition("\n")[0][:_MOST_CAUSE_CHARACTERS])[1:-1]
     return BadInputError(
         f"The recording {name!r} cannot be replayed ({cause}). Run the test again for a new one."
     )
 
 
 @contextmanager
-def _whole(path: Path) -> Iterator[BinaryIO]:
+def _written_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file to write, which appears at ``path`` only once it is complete."""
     staged = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
         with staged.open("wb") as file:
@@ -107,15 +118,15 @@ def _digest(data: BinaryIO) -> str:
     return digest.hexdigest()
 
 
-def _regular(path: Path) -> BinaryIO:
-    """A pipe or a device in its place would be read for ever."""
+def _open_regular_file(path: Path) -> BinaryIO:
+    """Open a file, and refuse a pipe or a device, since reading one might never end."""
     if path.exists() and not path.is_file():
         raise ValueError("it is not a file")
     return path.open("rb")
 
 
-def _parse(path: Path) -> _Recording:
-    with _regular(path) as file, gzip.open(file) as unpacked:
+def _parse(path: Path) -> _StoredTrace:
+    with _open_regular_file(path) as file, gzip.open(file) as unpacked:
         text = unpacked.read(_MOST_TRACE_BYTES)
     head = json.loads(text)
     version = head.get("version") if isinstance(head, dict) else None
@@ -124,28 +135,28 @@ def _parse(path: Path) -> _Recording:
             f"The recording {path.name!r} is of version {version}, and this durabench reads up to "
             f"{_VERSION}. Upgrade durabench."
         )
-    return _Recording.model_validate_json(text)
+    return _StoredTrace.model_validate_json(text)
 
 
-def _checked(name: bytes) -> bytes:
+def _checked_name(name: bytes) -> bytes:
     if not _FILE_NAME.fullmatch(name):
         raise ValueError(f"{name!r} is not a file name")
     return name
 
 
-def _check(trace: CallTrace, data_bytes: int) -> None:
+def _check_trace(trace: CallTrace, data_bytes: int) -> None:
     _check_kind(trace, ROOT, "directory")
     if not 0 < trace.start <= len(trace.steps):
         raise ValueError("it has no starting state")
-    for step in trace.steps:
-        _check_step(trace, step, data_bytes)
+    for operation in trace.steps:
+        _check_operation(trace, operation, data_bytes)
 
 
-def _check_step(trace: CallTrace, step: Operation, data_bytes: int) -> None:
-    match step.change:
+def _check_operation(trace: CallTrace, operation: Operation, data_bytes: int) -> None:
+    match operation.change:
         case DirectoryChange(entries):
             for entry in entries:
-                _checked(entry.name)
+                _checked_name(entry.name)
                 _check_kind(trace, entry.directory, "directory")
                 _check_kind(trace, entry.node)
         case Write(node, _, size_bytes, source_bytes):
@@ -155,7 +166,7 @@ def _check_step(trace: CallTrace, step: Operation, data_bytes: int) -> None:
         case Resize(node):
             _check_kind(trace, node, "file")
         case Chmod() | Flush():
-            _check_kind(trace, step.change.node)
+            _check_kind(trace, operation.change.node)
 
 
 def _check_kind(trace: CallTrace, node: int | None, kind: str | None = None) -> None:

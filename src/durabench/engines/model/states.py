@@ -1,4 +1,10 @@
-"""A crash state as a few choices about a trace, and the tree of files that those choices leave."""
+"""Describes a crash state as a few choices about a trace, and works out the files that they leave.
+
+The choices are where the fault struck (the *cut*), which unflushed directory changes were undone, and
+which *version* of each file survived. Version ``v`` of a file has all its durable changes, and those of
+its unflushed changes that come before operation ``v``. So version 0 has only what was flushed, and the
+version whose number is the cut has everything.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -6,21 +12,25 @@ from typing import Literal
 
 import xxhash
 
-from durabench.engines.model.contents import Extent, FileContents
+from durabench.engines.extents import Extent
+from durabench.engines.model.contents import FileContents
 from durabench.engines.model.persistence import History
 from durabench.engines.model.trace import ROOT, Chmod, Node, Resize, Write
 from durabench.records.schema import Count
 
 PAGE_BYTES = 4096
-_DEEPEST = 256
+_MOST_DEPTH = 256
 
-#: What becomes of a file's unflushed changes: all land, none does, only the new size does, or all
-#: but one page in the middle of the longest write.
+#: The usual ways in which a power cut treats a file's unflushed changes. ``kept``: all survive.
+#: ``missing``: none does. ``zeroed``: the new size survives, but no data. ``holed``: all survive
+#: except one page in the middle of the longest write.
 Loss = Literal["kept", "missing", "zeroed", "holed"]
 
 
 @dataclass(frozen=True)
 class Patch:
+    """A range of a file that holds another version than the rest of the file does."""
+
     start_bytes: Count
     end_bytes: Count
     version: Count
@@ -28,33 +38,35 @@ class Patch:
 
 @dataclass(frozen=True)
 class FileDamage:
-    """What one node holds. Version *v* has its durable steps, and the pending ones before step *v*."""
+    """What one file holds in a crash state: a version, perhaps with another size and some patches."""
 
     node: Count
     version: Count
-    #: ``None`` leaves the size of that version.
+    #: ``None`` means the size of that version.
     size_bytes: Count | None = None
-    #: Ranges that hold another version.
     patches: tuple[Patch, ...] = ()
 
 
 @dataclass(frozen=True)
 class ModelledState:
-    """Stored in ``Outcome.replay``."""
+    """The choices that define one crash state. Result files store it in ``Outcome.replay``."""
 
+    #: How many of the trace's operations had happened.
     cut: Count
-    #: The namings that did not survive.
+    #: The indexes of the directory changes that did not survive.
     undone: tuple[Count, ...] = ()
+    #: The damage to particular files. The field's name is part of the stored format.
     fates: tuple[FileDamage, ...] = ()
-    #: For the nodes that ``fates`` leaves out.
+    #: What happened to all other files.
     others: Loss = "kept"
 
 
 @dataclass(frozen=True)
 class Item:
-    """One name in a crash state."""
+    """One path in a crash state, and the file, directory or symlink that lies there."""
 
     path: tuple[bytes, ...]
+    #: The node's number in the trace. Hard links to one file share it.
     number: int
     node: Node
     mode: int
@@ -64,21 +76,23 @@ class Item:
 
 
 def version(history: History, node: int, cut: int, number: int) -> FileContents:
+    """Return the contents of version ``number`` of a file, at a cut."""
     return FileContents(
         change
         for index, change in history.edits.get(node, {}).items()
-        if _lands(history, index, cut, number) and not isinstance(change, Chmod)
+        if _survives(history, index, cut, number) and not isinstance(change, Chmod)
     )
 
 
 def fate(history: History, node: int, cut: int, loss: Loss) -> FileDamage:
+    """Return the damage that one of the usual losses does to a file, at a cut."""
     edits = history.edits.get(node, {})
     pending = history.pending(edits, cut)
     if loss == "kept" or not pending:
         return FileDamage(node, cut)
     if loss == "missing":
         return FileDamage(node, 0)
-    # What was written before the file was last emptied is no longer there to be damaged.
+    # Writes from before the file was last emptied are gone anyway, so damaging them shows nothing.
     emptied = max((i + 1 for i in pending if edits[i] == Resize(node, 0)), default=0)
     if loss == "zeroed":
         return FileDamage(node, emptied, version(history, node, cut, cut).size_bytes)
@@ -90,30 +104,42 @@ def fate(history: History, node: int, cut: int, loss: Loss) -> FileDamage:
 
 
 def page(offset_bytes: int, number: int) -> Patch:
-    """The page around an offset, at this version."""
+    """Return a patch that gives version ``number`` to the page around an offset."""
     start_bytes = offset_bytes - offset_bytes % PAGE_BYTES
     return Patch(start_bytes, start_bytes + PAGE_BYTES, number)
 
 
+def damage_in(history: History, state: ModelledState, node: int) -> FileDamage:
+    """Return the damage that a state does to one file, whether or not it singles that file out."""
+    for damage in reversed(state.fates):
+        if damage.node == node:
+            return damage
+    return fate(history, node, state.cut, state.others)
+
+
 def tree(history: History, state: ModelledState) -> list[Item]:
-    """Every name that the state holds, parents first. The root's path is empty."""
+    """Return every path in a state, parents first. The first is the root, whose path is empty.
+
+    Raises ``ValueError`` if the directories do not form a tree, as in a damaged recording.
+    """
     entries: dict[int, dict[bytes, int | None]] = defaultdict(dict)
-    times_ns: dict[int, int] = {}
+    directory_times_ns: dict[int, int] = {}
     undone = set(state.undone)
-    for index, naming in history.namings.items():
-        for entry in naming.entries if index < state.cut and index not in undone else ():
-            entries[entry.directory][entry.name] = entry.node
-            times_ns[entry.directory] = history.trace.steps[index].time_ns
-    fates = {chosen.node: chosen for chosen in state.fates}
+    for index, change in history.namings.items():
+        if index < state.cut and index not in undone:
+            for entry in change.entries:
+                entries[entry.directory][entry.name] = entry.node
+                directory_times_ns[entry.directory] = history.trace.steps[index].time_ns
+    # The list grows while it is read, which walks the tree breadth first.
     names: list[tuple[tuple[bytes, ...], int]] = [((), ROOT)]
     items, directories = [], set()
     for path, node in names:
-        chosen = fates.get(node) or fate(history, node, state.cut, state.others)
-        items.append(_item(history, path, chosen, state.cut, times_ns.get(node)))
+        damage = damage_in(history, state, node)
+        items.append(_item(history, path, damage, state.cut, directory_times_ns.get(node)))
         if node in directories:
             raise ValueError("a directory has two names")
-        if len(path) > _DEEPEST:
-            raise ValueError(f"directories are nested more than {_DEEPEST} deep")
+        if len(path) > _MOST_DEPTH:
+            raise ValueError(f"directories are nested more than {_MOST_DEPTH} deep")
         if items[-1].node.kind == "directory":
             directories.add(node)
             children = sorted(entries[node].items())
@@ -127,36 +153,37 @@ def fingerprint(items: list[Item]) -> bytes:
     It covers modification times, because some loaders resume from the newest file.
     """
     digest = xxhash.xxh3_128()
-    first: dict[int, tuple[bytes, ...]] = {}
+    first_paths: dict[int, tuple[bytes, ...]] = {}
     for item in items:
-        names = item.path, first.setdefault(item.number, item.path)
+        # A file's first path stands for its identity, so that hard links differ from copies.
+        names = item.path, first_paths.setdefault(item.number, item.path)
         kind = item.node.kind, item.node.target, item.node.rooted
         status = item.mode, item.time_ns, item.size_bytes
         digest.update(repr((names, kind, status, item.extents)).encode())
     return digest.digest()
 
 
-def _lands(history: History, index: int, cut: int, number: int) -> bool:
+def _survives(history: History, index: int, cut: int, number: int) -> bool:
+    """Return whether the operation at ``index`` is part of version ``number`` of its file."""
     return index < cut and (index < number or history.durable_at[index] <= cut)
 
 
 def _item(
-    history: History, path: tuple[bytes, ...], chosen: FileDamage, cut: int, time_ns: int | None
+    history: History, path: tuple[bytes, ...], damage: FileDamage, cut: int, time_ns: int | None
 ) -> Item:
-    node = history.trace.nodes[chosen.node]
+    node = history.trace.nodes[damage.node]
     mode, time_ns = node.mode, time_ns or node.time_ns
-    for index, change in history.edits.get(chosen.node, {}).items():
-        if not _lands(history, index, cut, chosen.version):
+    for index, change in history.edits.get(damage.node, {}).items():
+        if not _survives(history, index, cut, damage.version):
             continue
         if isinstance(change, Chmod):
             mode = change.mode
         else:
             time_ns = history.trace.steps[index].time_ns
-    contents = version(history, chosen.node, cut, chosen.version)
-    size_bytes = contents.size_bytes if chosen.size_bytes is None else chosen.size_bytes
-    for patch in chosen.patches:
-        other = version(history, chosen.node, cut, patch.version)
-        span = patch.start_bytes, patch.end_bytes
-        contents.replace(*span, other.between(*span))
+    contents = version(history, damage.node, cut, damage.version)
+    size_bytes = contents.size_bytes if damage.size_bytes is None else damage.size_bytes
+    for patch in damage.patches:
+        other = version(history, damage.node, cut, patch.version)
+        contents.copy_range(other, patch.start_bytes, patch.end_bytes)
     contents.resize(size_bytes)
-    return Item(path, chosen.node, node, mode, time_ns, size_bytes, contents.merged())
+    return Item(path, damage.node, node, mode, time_ns, size_bytes, tuple(contents.extents))

@@ -1,4 +1,11 @@
-"""What one run did to the directory, as steps on numbered nodes. Recordings store these types."""
+"""The model's record of one run: what it did to the directory, and what it printed, in order.
+
+A *node* is a file, directory or symlink. Nodes are numbered, because names change and inode numbers are
+reused. An *operation* is one change to a node, one flush, or one line of output. The bytes of the writes
+lie apart, in the *data file*.
+
+Recordings store these types field by field, so their field names and ``kind`` values must not change.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -7,7 +14,8 @@ from pydantic import Field
 
 from durabench.records.schema import Action, Count
 
-#: The folder that holds the directory under test, so that replacing the directory is a step too.
+#: The node of the folder that holds the directory under test. Recording starts from this parent, so
+#: that a program may replace the directory itself.
 ROOT = 0
 #: The name of the directory under test inside that folder.
 DIRECTORY_NAME = "data"
@@ -19,28 +27,34 @@ Mode = Annotated[int, Field(ge=0, le=PERMISSION_BITS)]
 
 @dataclass(frozen=True)
 class Node:
-    """An inode as it was when first seen, without contents."""
+    """A file, directory or symlink as it was when first seen, without its contents."""
 
     kind: Literal["file", "directory", "symlink"]
     mode: Mode
     time_ns: Count
+    #: Where a symlink leads.
     target: bytes = b""
-    #: The link was absolute and led into the root, and ``target`` is what followed the root's path.
+    #: Whether the symlink was an absolute path into the root. If so, ``target`` holds only the part
+    #: after the root's path, so that a state can be built in another place.
     rooted: bool = False
 
 
 @dataclass(frozen=True)
 class Write:
+    """New bytes for a range of a file."""
+
     node: Count
     offset_bytes: Count
     size_bytes: Count
-    #: Where the bytes lie in the data file. ``None`` is a punched hole, which keeps the file's size.
+    #: Where the bytes lie in the data file. ``None`` punches a hole, and leaves the size alone.
     source_bytes: Count | None
     kind: Literal["write"] = "write"
 
 
 @dataclass(frozen=True)
 class Resize:
+    """A new size for a file. Any bytes that it adds are zeros."""
+
     node: Count
     size_bytes: Count
     kind: Literal["resize"] = "resize"
@@ -48,6 +62,8 @@ class Resize:
 
 @dataclass(frozen=True)
 class Chmod:
+    """New permissions for a file or directory."""
+
     node: Count
     mode: Mode
     kind: Literal["chmod"] = "chmod"
@@ -55,6 +71,8 @@ class Chmod:
 
 @dataclass(frozen=True)
 class DirectoryEntry:
+    """The node to which a name in a directory leads from now on."""
+
     directory: Count
     name: bytes
     #: ``None`` removes the name.
@@ -63,7 +81,7 @@ class DirectoryEntry:
 
 @dataclass(frozen=True)
 class DirectoryChange:
-    """Names made, moved or removed, all or none."""
+    """The names that one call made, moved or removed. A crash keeps all of them or none."""
 
     entries: tuple[DirectoryEntry, ...]
     kind: Literal["naming"] = "naming"
@@ -71,9 +89,11 @@ class DirectoryChange:
 
 @dataclass(frozen=True)
 class Flush:
-    #: ``None`` is the whole filesystem.
+    """A flush that has finished. Its place in the trace is where it returned."""
+
+    #: ``None`` means the whole filesystem.
     node: Count | None
-    #: The number of steps that had finished when it began. It covers no others.
+    #: How many operations had finished when the flush began. It covers only those.
     began_at: Count
     #: ``all`` is fsync, ``data`` is fdatasync, and ``write`` is the end of a synchronous write.
     scope: Literal["all", "data", "write"] = "all"
@@ -93,9 +113,11 @@ Change = Write | Resize | Chmod | DirectoryChange | Flush | Print
 
 @dataclass(frozen=True)
 class Operation:
+    """One entry of a trace: a change, with its time and a description of the call that made it."""
+
     change: Annotated[Change, Field(discriminator="kind")]
     time_ns: Count = 0
-    #: The rest is for people to read: the system call, and its paths relative to the directory.
+    #: The remaining fields are for people to read. The paths are relative to the directory.
     call: str = ""
     action: Action | None = None
     paths: tuple[str, ...] = ()
@@ -103,11 +125,15 @@ class Operation:
 
 @dataclass(frozen=True)
 class CallTrace:
+    """Everything that one run did under the root, and everything that it printed, in order."""
+
     nodes: tuple[Node, ...]
+    #: The operations. They are not training steps, but the name is part of the stored format.
     steps: tuple[Operation, ...]
-    #: The steps before this one build the starting state, which is flushed.
+    #: The operations before this index build the starting state, and count as flushed.
     start: Count
 
     def output(self, cut: int) -> bytes:
-        """All that was printed in the first ``cut`` steps."""
-        return b"".join(s.change.text for s in self.steps[:cut] if isinstance(s.change, Print))
+        """Return all that was printed in the first ``cut`` operations."""
+        changes = (operation.change for operation in self.steps[:cut])
+        return b"".join(change.text for change in changes if isinstance(change, Print))

@@ -1,4 +1,4 @@
-"""A trace while it grows: which inode is which node, and the bytes that were written."""
+"""Builds a trace during a run: gives each inode a node, and stores the bytes of each write."""
 
 import os
 import stat
@@ -9,6 +9,7 @@ import xxhash
 
 from durabench.engines.model.trace import (
     DIRECTORY_NAME,
+    PERMISSION_BITS,
     ROOT,
     CallTrace,
     Change,
@@ -24,11 +25,13 @@ from durabench.records.errors import UntestableError
 from durabench.records.schema import Action
 from durabench.records.sizes import MIB
 
-_MOST_STEPS = 500_000
+_MOST_OPERATIONS = 500_000
+#: A device number and an inode number, which together identify a file while it exists.
 Inode = tuple[int, int]
 
 
 def unmodelled(reason: str) -> NoReturn:
+    """Give up on a run that the model cannot describe, so that it is untested and never passes."""
     raise UntestableError(
         f"The model cannot follow this run: {reason}.",
         "Test it with the block engine (power cuts, as root) or the live engine (kills).",
@@ -40,39 +43,46 @@ def inode(status: os.stat_result) -> Inode:
 
 
 def printable(text: bytes) -> str:
-    """A result file is UTF-8, and a name need not be."""
+    """Decode a file name or output for a result file, escaping any bytes that are not UTF-8."""
     return text.decode(errors="backslashreplace")
 
 
 class TraceBuilder:
+    """A trace that is still being recorded, with the state of the directory so far."""
+
     def __init__(self, root: str, data: BinaryIO) -> None:
-        """Starts from what lies under ``root``, a resolved path. Written bytes go to ``data``."""
+        """Record what lies under ``root``, a resolved path. Written bytes will go to ``data``."""
         self.root = root
         self.nodes: list[Node] = []
-        self.steps: list[Operation] = []
-        #: The last node to have each inode number. Numbers are reused, so it may be long dead.
+        self.operations: list[Operation] = []
+        #: The latest node to have each inode. Inode numbers are reused, so it may be a deleted file.
         self.by_inode: dict[Inode, int] = {}
         #: Whether an inode outside the root has been flushed since it last changed.
         self.flushed_outside: dict[Inode, bool] = {}
-        #: Output that has been read, and is not yet a step.
+        #: Output that has been read from the terminal, and not yet added as an operation.
         self.output = bytearray()
+        #: For each directory, the node that each of its names leads to now.
         self.entries: dict[int, dict[bytes, int]] = {}
         self._data = data
+        #: For the hash of each write so far, the offset of its bytes in the data file.
         self._sources: dict[bytes, int] = {}
         self._buffer = memoryview(bytearray(MIB))
         self.adopt(root, ".")
-        self.start = len(self.steps)
+        self.start = len(self.operations)
 
     def trace(self) -> CallTrace:
+        """Finish the data file, and return the whole trace."""
         self.add_output()
         self._data.truncate()
         self._data.flush()
-        return CallTrace(tuple(self.nodes), tuple(self.steps), self.start)
+        return CallTrace(tuple(self.nodes), tuple(self.operations), self.start)
 
     def inside(self, path: str) -> bool:
+        """Return whether a resolved path is the root or lies under it."""
         return path == self.root or path.startswith(self.root + "/")
 
     def label(self, path: str) -> str:
+        """Return a path as people will read it, with nothing of this machine's folders in it."""
         if self.inside(path):
             path = os.path.relpath(path, os.path.join(self.root, DIRECTORY_NAME))
         else:
@@ -80,6 +90,7 @@ class TraceBuilder:
         return printable(os.fsencode(path))
 
     def has_name(self, node: int) -> bool:
+        """Return whether any path under the root leads to the node now."""
         directories = [ROOT]
         for directory in directories:
             children = self.entries[directory].values()
@@ -96,23 +107,27 @@ class TraceBuilder:
         *paths: str,
         time_ns: int | None = None,
     ) -> None:
-        if len(self.steps) >= _MOST_STEPS:
-            unmodelled(f"it makes more than {_MOST_STEPS:,} changes")
+        """Append an operation. Its time is now, unless ``time_ns`` gives another."""
+        if len(self.operations) >= _MOST_OPERATIONS:
+            unmodelled(f"it makes more than {_MOST_OPERATIONS:,} changes")
         for entry in change.entries if isinstance(change, DirectoryChange) else ():
             if entry.node is None:
                 del self.entries[entry.directory][entry.name]
             else:
                 self.entries[entry.directory][entry.name] = entry.node
         when_ns = time.time_ns() if time_ns is None else time_ns
-        self.steps.append(Operation(change, when_ns, call, action, paths))
+        self.operations.append(Operation(change, when_ns, call, action, paths))
 
     def add_output(self) -> None:
+        """Append the waiting output, with one operation for each line."""
         for line in bytes(self.output).splitlines(keepends=True):
             self.add(Print(line))
         self.output.clear()
 
     def new_node(self, path: str, status: os.stat_result) -> int:
-        node, mode, time_ns = len(self.nodes), status.st_mode & 0o777, max(status.st_mtime_ns, 0)
+        """Add an empty node for the file, directory or symlink at ``path``, and return its number."""
+        node = len(self.nodes)
+        mode, time_ns = status.st_mode & PERMISSION_BITS, max(status.st_mtime_ns, 0)
         if stat.S_ISREG(status.st_mode):
             self.nodes.append(Node("file", mode, time_ns))
         elif stat.S_ISDIR(status.st_mode):
@@ -129,30 +144,37 @@ class TraceBuilder:
         return node
 
     def adopt(self, path: str, label: str, first_node: int | None = None) -> int:
-        """A node for something made out of our sight, with steps that fill it.
+        """Add a node for a file or tree whose making was not recorded, with operations that fill it.
 
-        They stay unflushed unless it was seen to be flushed where it came from.
+        This serves for the starting state, and for whatever is moved in from outside the root. The
+        operations count as unflushed, unless the program was seen to flush the file beforehand.
+        ``first_node`` is the first node of the tree being adopted.
         """
         first_node = len(self.nodes) if first_node is None else first_node
         status = os.lstat(path)
+        # An inode that appears twice within one tree is a hard link.
         if self.by_inode.get(inode(status), -1) >= first_node:
             return self.by_inode[inode(status)]
         node = self.new_node(path, status)
-        began_at, time_ns = len(self.steps), self.nodes[node].time_ns
+        began_at, time_ns = len(self.operations), self.nodes[node].time_ns
         if stat.S_ISREG(status.st_mode) and status.st_size:
             write = self.read_back(node, path, 0, status.st_size)
             self.add(write, "write", "write", label, time_ns=time_ns)
         for name in sorted(os.listdir(path)) if stat.S_ISDIR(status.st_mode) else ():
             child_label = f"{label}/{printable(os.fsencode(name))}"
             child = self.adopt(os.path.join(path, name), child_label, first_node)
-            naming = DirectoryChange((DirectoryEntry(node, os.fsencode(name), child),))
-            self.add(naming, "create", "open", child_label, time_ns=time_ns)
-        if self.flushed_outside.pop(inode(status), False) and len(self.steps) > began_at:
-            self.add(Flush(node, len(self.steps)), "fsync", "flush", label)
+            creation = DirectoryChange((DirectoryEntry(node, os.fsencode(name), child),))
+            self.add(creation, "create", "open", child_label, time_ns=time_ns)
+        if self.flushed_outside.pop(inode(status), False) and len(self.operations) > began_at:
+            self.add(Flush(node, len(self.operations)), "fsync", "flush", label)
         return node
 
     def read_back(self, node: int, path: str, offset_bytes: int, size_bytes: int) -> Write:
-        """Takes a write's bytes from the file itself, which serves every kind of write alike."""
+        """Copy a range that has just been written into the data file, and return the write.
+
+        Reading the file back works for every kind of write, even a copy that the kernel makes
+        without passing the bytes through the program's memory.
+        """
         source_bytes, digest = self._data.tell(), xxhash.xxh3_128()
         with open(path, "rb", buffering=0) as file:
             file.seek(offset_bytes)
@@ -164,7 +186,8 @@ class TraceBuilder:
                 digest.update(part)
                 self._data.write(part)
                 left_bytes -= len(part)
-        # Equal bytes are stored once, which also lets equal states be told apart from others unread.
+        # Equal bytes are stored only once. That saves space, and gives files with equal writes equal
+        # extents, so that states can be compared without reading them.
         earlier_bytes = self._sources.setdefault(digest.digest(), source_bytes)
         if earlier_bytes != source_bytes:
             self._data.seek(source_bytes)

@@ -1,8 +1,10 @@
-"""A trace and its crash states in words, and as a trial's events."""
+"""Describes a trace and its crash states for people: in outcomes, in replays and in the report."""
+
+from itertools import groupby
 
 from durabench.engines.model import disk
 from durabench.engines.model.persistence import History
-from durabench.engines.model.states import ModelledState, fate, tree, version
+from durabench.engines.model.states import ModelledState, damage_in, tree, version
 from durabench.engines.model.trace import CallTrace, Operation, Print, Resize, Write
 from durabench.engines.model.trace_builder import printable
 from durabench.engines.timeline import Timeline
@@ -14,19 +16,19 @@ _SHOWN_LOSSES = 3
 
 
 def events(trace: CallTrace) -> list[Event]:
-    """A step's position is the number of the run's steps up to and with it."""
+    """Return the run's events for the report. The run's first operation has position 1."""
     timeline, output = Timeline(), bytearray()
-    for position, step in enumerate(trace.steps[trace.start :], start=1):
-        if isinstance(step.change, Print):
-            output += step.change.text
+    for position, operation in enumerate(trace.steps[trace.start :], start=1):
+        if isinstance(operation.change, Print):
+            output += operation.change.text
             timeline.add_output(output, position)
-        elif step.action:
-            timeline.add_call(step.action, step.paths, position)
+        elif operation.action:
+            timeline.add_call(operation.action, operation.paths, position)
     return timeline.events
 
 
 def point(history: History, state: ModelledState, killed: bool) -> str:
-    """Where the fault struck, and for a power cut what it took."""
+    """Say in one line where the fault struck and, for a power cut, what was lost."""
     trace = history.trace
     if state.cut == trace.start:
         return "before the first call"
@@ -42,41 +44,52 @@ def point(history: History, state: ModelledState, killed: bool) -> str:
 
 
 def operations(history: History, state: ModelledState) -> list[str]:
-    """What had happened by the cut, with each run of writes to one file as one line."""
+    """List what had happened by the cut. Consecutive writes to one file share a line."""
     lines: list[str] = []
-    run: tuple[object, int, int] = (None, 0, 0)
-    for step in history.trace.steps[history.trace.start : state.cut]:
-        write = step.change if isinstance(step.change, Write) else None
-        key = (write.node, step.call, step.paths) if write else None
-        if write and key == run[0]:
-            run = (key, run[1] + 1, run[2] + write.size_bytes)
-            lines[-1] = f"{_call(step)} ({run[1]} calls, {format_size(run[2])})"
+    for _, group in groupby(history.trace.steps[history.trace.start : state.cut], _write_key):
+        alike = list(group)
+        sizes = [each.change.size_bytes for each in alike if isinstance(each.change, Write)]
+        if len(sizes) > 1:
+            lines.append(f"{_call(alike[0])} ({len(sizes)} calls, {format_size(sum(sizes))})")
         else:
-            run = (key, 1, write.size_bytes if write else 0)
-            lines.append(_describe(step))
+            lines += map(_describe, alike)
     return lines
 
 
+def _write_key(operation: Operation) -> tuple[int, str, tuple[str, ...]] | None:
+    """Return a value that is equal for writes to one file by one system call."""
+    return (
+        (operation.change.node, operation.call, operation.paths)
+        if isinstance(operation.change, Write)
+        else None
+    )
+
+
 def losses(history: History, state: ModelledState) -> list[str]:
-    """How the state differs from what the program saw, the latest change first."""
-    steps, cut = history.trace.steps, state.cut
+    """List how the state differs from what the program saw.
+
+    Damaged files come first, and then the directory changes that were undone, latest first.
+    """
+    cut = state.cut
     lines = []
-    fates = {chosen.node: chosen for chosen in state.fates}
     for item in tree(history, state):
         if not history.pending(history.edits.get(item.number, {}), cut):
             continue
-        chosen = fates.get(item.number) or fate(history, item.number, cut, state.others)
-        whole, name = version(history, item.number, cut, cut), _shown(disk.label(item.path))
+        damage = damage_in(history, state, item.number)
+        whole, name = version(history, item.number, cut, cut), _escaped(disk.label(item.path))
+        data_differs = item.extents != tuple(whole.extents)
         if item.size_bytes != whole.size_bytes:
             lines.append(f"{name} has {item.size_bytes:,} bytes in place of {whole.size_bytes:,}")
-        elif item.extents != whole.merged() and chosen.version == cut and len(chosen.patches) == 1:
-            start, end = chosen.patches[0].start_bytes, chosen.patches[0].end_bytes
+        elif data_differs and damage.version == cut and len(damage.patches) == 1:
+            start, end = damage.patches[0].start_bytes, damage.patches[0].end_bytes
             lines.append(f"bytes {start:,} to {min(end, item.size_bytes):,} of {name} not written")
-        elif item.extents != whole.merged():
+        elif data_differs:
             lines.append(f"{name} has its size but not all its data")
-        elif chosen.version < cut and _lost_chmod(history, item.number, item.mode, cut):
+        elif damage.version < cut and _lost_chmod(history, item.number, item.mode, cut):
             lines.append(f"chmod {name} undone")
-    return lines + [f"{_call(steps[index])} undone" for index in reversed(state.undone)]
+    return lines + [
+        f"{_call(history.trace.steps[index])} undone" for index in reversed(state.undone)
+    ]
 
 
 def _lost_chmod(history: History, node: int, mode: int, cut: int) -> bool:
@@ -85,20 +98,20 @@ def _lost_chmod(history: History, node: int, mode: int, cut: int) -> bool:
     return bool(modes) and modes[-1] != mode
 
 
-def _shown(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+def _escaped(text: str) -> str:
+    """Escape text that has line breaks or terminal control codes, as a file name may."""
     return text if text.isprintable() else repr(text)
 
 
-def _call(step: Operation) -> str:
-    return f"{_shown(step.call)} {' -> '.join(map(_shown, step.paths))}"
+def _call(operation: Operation) -> str:
+    return f"{_escaped(operation.call)} {' -> '.join(map(_escaped, operation.paths))}"
 
 
-def _describe(step: Operation) -> str:
-    if isinstance(step.change, Print):
-        return f"printing {printable(step.change.text).strip()[:_SHOWN_CHARACTERS]!r}"
-    if isinstance(step.change, Write):
-        return f"{_call(step)} ({format_size(step.change.size_bytes)})"
-    if isinstance(step.change, Resize):
-        return f"{_call(step)} to {format_size(step.change.size_bytes)}"
-    return _call(step)
+def _describe(operation: Operation) -> str:
+    if isinstance(operation.change, Print):
+        return f"printing {printable(operation.change.text).strip()[:_SHOWN_CHARACTERS]!r}"
+    if isinstance(operation.change, Write):
+        return f"{_call(operation)} ({format_size(operation.change.size_bytes)})"
+    if isinstance(operation.change, Resize):
+        return f"{_call(operation)} to {format_size(operation.change.size_bytes)}"
+    return _call(operation)

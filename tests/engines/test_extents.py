@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from durabench.engines.block.extents import Extent, ExtentMap
+from durabench.engines.extents import Extent, ExtentMap
 
 SIZE = 40
 RANGES = st.tuples(st.integers(0, SIZE - 1), st.integers(1, SIZE)).map(
@@ -32,6 +32,13 @@ def test_a_long_sequential_write_takes_one_extent():
     for block in range(1000):
         extents.put(Extent(block * 8, block * 8 + 8, 0, 64 + block * 8))
     assert len(extents) == 1
+
+
+def test_equal_mappings_have_equal_extents_whatever_the_order_of_the_writes():
+    extents = ExtentMap()
+    for start in (16, 0, 8):
+        extents.put(Extent(start, start + 8, 0, 64 + start))
+    assert list(extents) == [Extent(0, 24, 0, 64)]
 
 
 def test_a_copy_is_independent():
