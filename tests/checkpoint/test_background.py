@@ -11,8 +11,8 @@ import torch
 
 import durabench
 from durabench import BackgroundSaver
-from durabench.checkpoint import files
-from durabench.checkpoint.turns import Turns
+from durabench.checkpoint.io import replace, siblings
+from durabench.checkpoint.runtime.gil_pacing import GilPacer
 from durabench.system.processes.children import call_forked
 from tests.checkpoint.states import described, noise
 
@@ -20,9 +20,9 @@ from tests.checkpoint.states import described, noise
 @contextmanager
 def stalled_disk(monkeypatch):
     """Saves stop at their first step on the disk until the block ends."""
-    release, clear = threading.Event(), files.siblings.clear_abandoned
+    release, clear = threading.Event(), siblings.clear_abandoned
     monkeypatch.setattr(
-        files.siblings, "clear_abandoned", lambda folder: (release.wait(60), clear(folder))
+        siblings, "clear_abandoned", lambda folder: (release.wait(60), clear(folder))
     )
     try:
         yield
@@ -84,7 +84,7 @@ def test_memory_is_reused_as_states_change_and_shows_nothing_stale(tmp_path):
             saver.save(state, tmp_path / "a.pt").result(60)
             durabench.save(state, tmp_path / "b.pt")
             assert (tmp_path / "a.pt").read_bytes() == (tmp_path / "b.pt").read_bytes()
-            addresses += [image._buffer.address for image in saver._spare_images]
+            addresses += [image._buffer.address for image in saver._spare_buffers]
     assert addresses[:3] == [addresses[0]] * 3
 
 
@@ -136,16 +136,16 @@ def test_a_callback_can_save_but_not_wait(tmp_path, monkeypatch):
 
 
 def test_a_fork_during_a_save_disturbs_neither_side(tmp_path, monkeypatch):
-    state, flush = [noise(5 << 20)], files.flush_file
+    state, flush = [noise(5 << 20)], replace.flush_file
     reached, release = threading.Event(), threading.Event()
 
     def in_child():
-        files.flush_file = flush
+        replace.flush_file = flush
         saver.save(state, tmp_path / "child.pt")
         saver.close()
 
     monkeypatch.setattr(
-        files, "flush_file", lambda fd: (reached.set(), release.wait(60), flush(fd))
+        replace, "flush_file", lambda fd: (reached.set(), release.wait(60), flush(fd))
     )
     with BackgroundSaver() as saver:
         saver.save(state, tmp_path / "parent.pt")
@@ -180,9 +180,9 @@ os._exit(0)
 
 @pytest.mark.parametrize("busy", [True, False])
 def test_the_writer_rests_only_while_its_caller_runs(monkeypatch, busy):
-    turns, sleeps_s, cpu_s = Turns(), [], iter(range(1, 100))
+    pacer, sleeps_s, cpu_s = GilPacer(), [], iter(range(1, 100))
     monkeypatch.setattr(time, "clock_gettime", lambda clock: next(cpu_s) * busy)
     monkeypatch.setattr(time, "sleep", sleeps_s.append)
-    for _ in turns.paced(range(20)):
+    for _ in pacer.paced(range(20)):
         threading.Event().wait(0.001)
     assert (max(sleeps_s) > 0.001) is busy

@@ -3,7 +3,7 @@ import gc
 import pytest
 
 import durabench
-from durabench.checkpoint.collector import collector_paused
+from durabench.checkpoint.runtime.collector import collector_paused
 from durabench.system.processes.children import call_forked
 
 

@@ -40,4 +40,4 @@ def test_a_snapshot_is_pinned_and_falls_between_the_kernels_around_it(tmp_path, 
             state["large"].fill_(-1)
             future.result(60)
             assert (durabench.load(tmp_path / "a.pt")["large"] == step).all()
-        assert saver._spare_images[0]._buffer.tensor(0, 1).is_pinned()
+        assert saver._spare_buffers[0]._buffer.tensor(0, 1).is_pinned()

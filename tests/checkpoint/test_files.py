@@ -5,8 +5,9 @@ import stat
 
 import pytest
 
-from durabench.checkpoint import files, siblings
-from durabench.checkpoint.files import replacing
+from durabench.checkpoint import files
+from durabench.checkpoint.io import siblings
+from durabench.checkpoint.io.replace import replacing
 from durabench.system.processes.children import call_forked
 from tests.checkpoint.watching import watched
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from durabench import FileModelLoader, Saver
-from durabench.checkpoint import locks
+from durabench.checkpoint.io import locks
 from durabench.snapshot import MultiNodeSnapshotManager, SnapshotManager
 from durabench.system.processes.children import call_forked, forked
 

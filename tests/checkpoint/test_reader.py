@@ -11,7 +11,7 @@ import torch
 
 import durabench
 from durabench import DamagedCheckpointError
-from durabench.checkpoint import trees
+from durabench.checkpoint.format import trees
 from tests.checkpoint.states import described, noise
 
 SMALL = {"a": noise(24), "b": [noise(24, 1)], "step": 7}

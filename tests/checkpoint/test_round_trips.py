@@ -10,8 +10,9 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 import durabench
-from durabench.checkpoint import archive, reader
-from durabench.checkpoint.memory import CHUNK_BYTES
+from durabench.checkpoint import reader
+from durabench.checkpoint.format import archive
+from durabench.checkpoint.io.memory import CHUNK_BYTES
 from tests.checkpoint.states import DTYPES, described, noise, random_tensor, states
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

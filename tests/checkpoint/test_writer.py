@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import durabench
-from durabench.checkpoint import memory
+from durabench.checkpoint.io import memory
 from durabench.checkpoint.writer import last_receipt
 from durabench.system.linux.cache import cached_pages
 from durabench.system.processes.children import call_forked
@@ -173,7 +173,9 @@ def test_the_route_for_accelerators_writes_the_same_file(path, monkeypatch):
     """With host tensors: it checks the offsets, and nothing of CUDA."""
     state = [noise(0), noise(77), NEW["weight"][5:]]
     monkeypatch.setattr(memory, "host_address", lambda storage: None)
-    monkeypatch.setattr("durabench.checkpoint.pickling.Capture.on_host", lambda self: False)
+    monkeypatch.setattr(
+        "durabench.checkpoint.format.pickling.CapturedObject.on_host", lambda self: False
+    )
     durabench.save(state, path)
     with durabench.BackgroundSaver() as saver:
         saver.save(state, path.with_name("b.pt"))

@@ -16,7 +16,7 @@ _MAX_DEPTH = 64
 _WAY_OUT = "Give a .pt or .safetensors file, or a model folder that holds some."
 
 
-class _Inert:
+class _InertObject:
     """Stands in for any class or function that a pickle names, such as a run's arguments."""
 
     def __init__(self, *arguments: object) -> None:
@@ -40,7 +40,7 @@ def _files(path: Path) -> list[Path]:
 def _unpickle(path: Path) -> object:
     zipped = zipfile.is_zipfile(path)
     unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
-    stand_ins: list[Any] = [(_Inert, name) for name in unknown]
+    stand_ins: list[Any] = [(_InertObject, name) for name in unknown]
     with torch.serialization.safe_globals(stand_ins):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
 

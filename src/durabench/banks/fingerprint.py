@@ -24,7 +24,7 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class _Print:
+class _TensorDigest:
     dtype: torch.dtype
     shape: tuple[int, ...]
     head: bytes
@@ -63,12 +63,12 @@ class Fingerprint:
     """A 128-bit digest of each tensor at step 0."""
 
     def __init__(self, bank: Bank) -> None:
-        self._prints = {}
+        self._digests = {}
         for name, tensor in bank.state.items():
             data, key = raw_bytes(tensor), step_key(tensor.dtype, bank.step)
             head = _xored(data[:8].tobytes(), key)
             digest = _digest_without(key, data)
-            self._prints[name] = _Print(tensor.dtype, tuple(tensor.shape), head, digest)
+            self._digests[name] = _TensorDigest(tensor.dtype, tuple(tensor.shape), head, digest)
 
     def identify(self, state: object, steps: Sequence[int]) -> Loaded:
         """Which of ``steps`` the state is."""
@@ -76,7 +76,7 @@ class Fingerprint:
             return Loaded(None, f"returned a {type(state).__name__}, not a dict of tensors")
         if faults := self._wrong_form(state):
             return Loaded(None, "; ".join(faults))
-        matches = {name: self._steps_of(name, state[name], steps) for name in self._prints}
+        matches = {name: self._steps_of(name, state[name], steps) for name in self._digests}
         if common := set.intersection(*matches.values()):
             # Only a bank of a few bytes can match twice, and then the doubt counts against it.
             return Loaded(min(common))
@@ -90,9 +90,9 @@ class Fingerprint:
 
     def _wrong_form(self, state: Mapping[object, object]) -> list[str]:
         faults: dict[str, list[object]] = {}
-        for name in state.keys() - self._prints.keys():
+        for name in state.keys() - self._digests.keys():
             faults.setdefault("unexpected", []).append(name)
-        for name, expected in self._prints.items():
+        for name, expected in self._digests.items():
             tensor = state.get(name)
             if name not in state:
                 fault = "missing"
@@ -110,7 +110,7 @@ class Fingerprint:
         return [f"{fault}: {_some(names)}" for fault, names in faults.items()]
 
     def _steps_of(self, name: str, tensor: torch.Tensor, steps: Sequence[int]) -> set[int]:
-        expected, data = self._prints[name], raw_bytes(tensor)
+        expected, data = self._digests[name], raw_bytes(tensor)
         # The first word gives the key away, so a tensor is read once however many steps there are.
         head = int.from_bytes(data[:8].tobytes(), "little")
         head_key = head ^ int.from_bytes(expected.head, "little")

@@ -24,7 +24,7 @@ _Parameters = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class _Decoder:
+class _DecoderShape:
     layers: int
     hidden: int
     key_value: int
@@ -55,20 +55,20 @@ class _Decoder:
     def size_bytes(self) -> int:
         return sum(map(math.prod, self.parameters().values())) * _BYTES_PER_PARAMETER
 
-    def fitted(self, size_bytes: int) -> "_Decoder":
+    def fitted(self, size_bytes: int) -> "_DecoderShape":
         """As many layers, made as much narrower or wider as it takes to fit."""
         factor = math.sqrt(size_bytes / self.size_bytes)
         widths = (self.hidden, self.key_value, self.feed_forward, self.vocabulary)
         while True:
-            model = _Decoder(self.layers, *(int(width * factor) for width in widths))
+            model = _DecoderShape(self.layers, *(int(width * factor) for width in widths))
             if model.size_bytes <= size_bytes:
                 return model
             factor *= 0.999
 
 
 _MODELS = {
-    "llama3-8b": _Decoder(32, 4096, 1024, 14336, 128256),
-    "llama3-70b": _Decoder(80, 8192, 1024, 28672, 128256),
+    "llama3-8b": _DecoderShape(32, 4096, 1024, 14336, 128256),
+    "llama3-70b": _DecoderShape(80, 8192, 1024, 28672, 128256),
 }
 
 
@@ -106,7 +106,7 @@ def _transformer(size_bytes: int) -> list[TensorSpec]:
     # Like real models, it grows 64 wider with each layer, and a layer holds 12 squares of its width.
     layers = max(1, int((size_bytes / _BYTES_PER_PARAMETER / (12 * 64**2)) ** (1 / 3)))
     width = 64 * layers
-    model = _Decoder(layers, width, width // 4, width * 7 // 2, width * 16)
+    model = _DecoderShape(layers, width, width // 4, width * 7 // 2, width * 16)
     return _with_optimizer(model.fitted(size_bytes).parameters())
 
 

@@ -12,22 +12,22 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from durabench.checkpoint import unheard
-from durabench.checkpoint.collector import collector_paused
 from durabench.checkpoint.files import StrPath, absolute
-from durabench.checkpoint.image import Image
-from durabench.checkpoint.pickling import Capture, capture
-from durabench.checkpoint.turns import Turns
+from durabench.checkpoint.format.pickling import CapturedObject, capture
+from durabench.checkpoint.format.snapshot_buffer import SnapshotBuffer
+from durabench.checkpoint.runtime import unreported_errors
+from durabench.checkpoint.runtime.collector import collector_paused
+from durabench.checkpoint.runtime.gil_pacing import GilPacer
 from durabench.checkpoint.writer import Receipt, write_archive
 from durabench.phases import Phase, timed
 
 
-class _Save(unheard.HeardFuture[Receipt]):
+class _QueuedSave(unreported_errors.TrackedFuture[Receipt]):
     """One save, from its snapshot until its callbacks have run."""
 
-    def __init__(self, image: Image, write: Callable[[], Receipt]) -> None:
+    def __init__(self, buffer: SnapshotBuffer, write: Callable[[], Receipt]) -> None:
         super().__init__()
-        self.work: tuple[Image, Callable[[], Receipt]] | None = (image, write)
+        self.work: tuple[SnapshotBuffer, Callable[[], Receipt]] | None = (buffer, write)
 
 
 class BackgroundSaver:
@@ -50,14 +50,16 @@ class BackgroundSaver:
         """Returns once ``obj`` is free to change. The future finishes once the file is durable."""
         path, phases_s = absolute(path), dict[str, float]()
         with timed(phases_s, Phase.QUEUE):
-            image = self._take_image()
+            buffer = self._take_buffer()
         try:
             with timed(phases_s, Phase.SNAPSHOT), collector_paused():
                 captured, storages = capture(obj)
-                image.take(captured, storages)
-            save = _Save(image, partial(_write, captured, image, Turns(), path, phases_s))
+                buffer.take(captured, storages)
+            save = _QueuedSave(
+                buffer, partial(_write, captured, buffer, GilPacer(), path, phases_s)
+            )
         except BaseException:
-            self._return_image(image)
+            self._return_buffer(buffer)
             raise
         self._enqueue(save)
         return save
@@ -73,8 +75,8 @@ class BackgroundSaver:
             self._closed = True
         self._settle(None)
         with self._changed:
-            while self._spare_images:
-                self._spare_images.pop().free()
+            while self._spare_buffers:
+                self._spare_buffers.pop().free()
         self._raise_failure()
 
     def __enter__(self) -> Self:
@@ -86,38 +88,40 @@ class BackgroundSaver:
     def _start_afresh(self) -> None:
         """Also in a forked child, which has neither the parent's thread nor its duties."""
         self._changed = threading.Condition()
-        self._queue: deque[_Save] = deque()
+        self._queue: deque[_QueuedSave] = deque()
         self._failed: list[BaseException] = []
-        self._spare_images: list[Image] = []
-        self._images_in_use = 0
+        self._spare_buffers: list[SnapshotBuffer] = []
+        self._buffers_in_use = 0
         self._writing = False
         self._writer: threading.Thread | None = None
 
-    def _take_image(self) -> Image:
+    def _take_buffer(self) -> SnapshotBuffer:
         with self._changed:
-            if self._on_writer() and self._images_in_use >= self._max_in_flight:
+            if self._on_writer() and self._buffers_in_use >= self._max_in_flight:
                 raise RuntimeError("A callback cannot wait for room: only its thread makes any.")
-            self._changed.wait_for(lambda: self._images_in_use < self._max_in_flight)
+            self._changed.wait_for(lambda: self._buffers_in_use < self._max_in_flight)
             if self._closed:
                 raise RuntimeError("This BackgroundSaver is closed.")
             self._raise_failure()
-            image = self._spare_images.pop() if self._spare_images else Image()
-            self._images_in_use += 1
-            return image
+            buffer = self._spare_buffers.pop() if self._spare_buffers else SnapshotBuffer()
+            self._buffers_in_use += 1
+            return buffer
 
-    def _return_image(self, image: Image) -> None:
+    def _return_buffer(self, buffer: SnapshotBuffer) -> None:
         with self._changed:
-            self._spare_images.append(image)
-            self._images_in_use -= 1
+            self._spare_buffers.append(buffer)
+            self._buffers_in_use -= 1
             self._changed.notify_all()
 
-    def _enqueue(self, save: _Save) -> None:
+    def _enqueue(self, save: _QueuedSave) -> None:
         with self._changed:
             self._queue.append(save)
             if self._writing:
                 return
             # Not a daemon, so that the interpreter finishes the save before it exits.
-            writer = threading.Thread(target=self._drain, name=unheard.WRITER_THREAD, daemon=False)
+            writer = threading.Thread(
+                target=self._drain, name=unreported_errors.WRITER_THREAD, daemon=False
+            )
             self._writing, self._writer = True, writer
             # Once the main thread has ended, nothing would wait for a new one.
             if threading.main_thread().is_alive():
@@ -141,20 +145,20 @@ class BackgroundSaver:
                 # A callback called sys.exit, say. The saves behind it must still be written.
                 traceback.print_exc()
 
-    def _finish(self, save: _Save) -> None:
+    def _finish(self, save: _QueuedSave) -> None:
         assert save.work
-        (image, write), save.work = save.work, None
+        (buffer, write), save.work = save.work, None
         try:
             announce = partial(save.set_result, write())
         except BaseException as error:
             # The error may be kept for long, and its frames would keep the snapshot with it.
             traceback.clear_frames(error.__traceback__)
             announce = partial(save.set_exception, error)
-            unheard.note(error)
+            unreported_errors.note(error)
             with self._changed:
                 self._failed.append(error)
         # First, so that whoever hears of the end can start the next save at once.
-        self._return_image(image)
+        self._return_buffer(buffer)
         announce()
 
     def _settle(self, timeout_s: float | None) -> None:
@@ -176,7 +180,7 @@ class BackgroundSaver:
         if not failed:
             return
         for error in failed:
-            unheard.heard(error)
+            unreported_errors.heard(error)
         first, *later = failed
         for error in later:
             first.add_note(f"A later background save failed too: {error!r}")
@@ -184,12 +188,16 @@ class BackgroundSaver:
 
 
 def _write(
-    captured: Capture, image: Image, turns: Turns, path: Path, phases_s: dict[str, float]
+    captured: CapturedObject,
+    buffer: SnapshotBuffer,
+    pacer: GilPacer,
+    path: Path,
+    phases_s: dict[str, float],
 ) -> Receipt:
     with timed(phases_s, Phase.SERIALIZE):
-        pickled = captured.pickle(turns.paced)
-    put_storages = partial(image.put, turns)
-    return write_archive(path, pickled, image.records, put_storages, phases_s, turns.paced)
+        pickled = captured.pickle(pacer.paced)
+    put_storages = partial(buffer.put, pacer)
+    return write_archive(path, pickled, buffer.records, put_storages, phases_s, pacer.paced)
 
 
 _savers: weakref.WeakSet[BackgroundSaver] = weakref.WeakSet()

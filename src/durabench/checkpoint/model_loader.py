@@ -13,12 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from durabench.checkpoint import reader, trees, unheard
+from durabench.checkpoint import reader
 from durabench.checkpoint.background import BackgroundSaver
-from durabench.checkpoint.expiry import Expiry
 from durabench.checkpoint.files import StrPath, make_directories
-from durabench.checkpoint.locks import WriterLock
-from durabench.checkpoint.unpickling import MapLocation
+from durabench.checkpoint.format import trees
+from durabench.checkpoint.format.unpickling import MapLocation
+from durabench.checkpoint.io.expiry import ExpiryTimer
+from durabench.checkpoint.io.locks import WriterLock
+from durabench.checkpoint.runtime import unreported_errors
 
 #: The name holds the file's own lifetime, so a later writer can finish what a dead one began.
 _NAME = re.compile(r"model_(?P<serial>[0-9]{20})(?:_ttl(?P<ttl_ms>[0-9]+)ms)?\.pth\.tar")
@@ -28,7 +30,7 @@ _QUEUE_LENGTH = 32
 _LONGEST_TTL_S = 1e12
 
 
-class _Model(Protocol):
+class _HasStateDict(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
 
 
@@ -48,14 +50,14 @@ class FileModelLoader:
     The first ``save`` makes this the directory's one writer, until ``shutdown``. Any number may load.
     """
 
-    def __init__(self, model: _Model, dirname: StrPath, ttl: float | None = 20) -> None:
+    def __init__(self, model: _HasStateDict, dirname: StrPath, ttl: float | None = 20) -> None:
         if ttl is not None and not 0 <= ttl <= _LONGEST_TTL_S:
             raise ValueError(f"ttl must be a number of seconds, or None to keep files, not {ttl}.")
         self._model = model
         self._directory = Path(dirname).absolute()
         self._ttl_s = ttl
         self._lock = WriterLock(self._directory)
-        self._expiry = Expiry()
+        self._expiry = ExpiryTimer()
         self._saver: BackgroundSaver | None = None
         self._started = False
         self._serial = 0
@@ -101,7 +103,7 @@ class FileModelLoader:
             saver = self._saver = self._saver or BackgroundSaver(_queue_length(state))
         # Outside the lock: this may wait for the thread on which a callback is calling save.
         written = saver.save(state, storage.path)
-        future = unheard.HeardFuture[FileModelStorage]()
+        future = unreported_errors.TrackedFuture[FileModelStorage]()
         written.add_done_callback(partial(self._finish, storage, callback, future))
         return future
 
@@ -161,7 +163,7 @@ class FileModelLoader:
                 callback(storage)
             except BaseException as error:
                 error.add_note(f"Raised by the callback for {storage.path}, which was saved.")
-                unheard.note(error)
+                unreported_errors.note(error)
                 self._callback_errors.append(failure := error)
         # Even after a failure, which may have come when the file was already in place.
         if self._ttl_s is not None:
@@ -175,9 +177,9 @@ class FileModelLoader:
     def _raise_callback_error(self) -> None:
         if not self._callback_errors:
             return
-        unheard.heard(first := self._callback_errors.popleft())
+        unreported_errors.heard(first := self._callback_errors.popleft())
         while self._callback_errors:
-            unheard.heard(later := self._callback_errors.popleft())
+            unreported_errors.heard(later := self._callback_errors.popleft())
             first.add_note(f"A later callback failed too: {later!r}")
         raise first
 

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from durabench.checkpoint import memory, old_format, trees, unpickling
-from durabench.checkpoint.collector import collector_paused
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.extraction import Entry, Extractor
 from durabench.checkpoint.files import StrPath
-from durabench.checkpoint.targets import Targets
-from durabench.checkpoint.unpickling import MapLocation
+from durabench.checkpoint.format import old_format, trees, unpickling
+from durabench.checkpoint.format.extraction import Extractor
+from durabench.checkpoint.format.load_into import LoadTargets
+from durabench.checkpoint.format.unpickling import MapLocation
+from durabench.checkpoint.format.zip_entries import ZipEntry
+from durabench.checkpoint.io import memory
+from durabench.checkpoint.runtime.collector import collector_paused
 
 #: Storages are read this far ahead, so one bound for a GPU never needs the host to hold them all.
 _BATCH_BYTES = 1 << 30
@@ -41,12 +43,12 @@ def load(
         if file.read(len(old_format.MAGIC)) == old_format.MAGIC:
             _warn_unchecked(path)
             loaded = old_format.load(path, file, map_location, weights_only)
-            return loaded if into is None else Targets(into, loaded, {}).fill(loaded)
+            return loaded if into is None else LoadTargets(into, loaded, {}).fill(loaded)
         extractor = Extractor(path, file)
         if not extractor.has_crcs:
             _warn_unchecked(path)
         try:
-            return _Load(extractor, map_location, weights_only).run(into)
+            return _ArchiveLoad(extractor, map_location, weights_only).run(into)
         except unpickling.OverrunError:
             raise extractor.damage("a tensor was saved without all of its memory") from None
 
@@ -55,7 +57,7 @@ def _warn_unchecked(path: str) -> None:
     warnings.warn(f"{path} was saved without checksums, so damage would go unseen.", stacklevel=3)
 
 
-class _Load:
+class _ArchiveLoad:
     def __init__(self, extractor: Extractor, map_location: MapLocation, weights_only: bool) -> None:
         self._extractor = extractor
         self._map_location = map_location
@@ -75,7 +77,7 @@ class _Load:
     def run(self, into: object) -> Any:
         targets = None
         if into is not None:
-            targets = Targets(into, *self._outline())
+            targets = LoadTargets(into, *self._outline())
             self._in_place, self._not_moved = targets.storages, targets.records
         try:
             loaded = unpickling.unpickle(
@@ -108,7 +110,7 @@ class _Load:
             raise self._damage([name], "missing, or of the wrong size")
 
     def _read_batch(self, first: int) -> None:
-        wanted, total_bytes = list[tuple[Entry, int | None]](), 0
+        wanted, total_bytes = list[tuple[ZipEntry, int | None]](), 0
         for index in range(first, len(self._order)):
             entry = self._order[index]
             total_bytes += entry.size_bytes
@@ -119,7 +121,7 @@ class _Load:
             wanted.append((entry, storage.data_ptr()))
         self._extract(wanted)
 
-    def _home(self, entry: Entry) -> UntypedStorage:
+    def _home(self, entry: ZipEntry) -> UntypedStorage:
         """Torch's own memory, so that each tensor can be resized, shared and freed by itself."""
         target = self._in_place.get(entry.name)
         if (
@@ -141,7 +143,7 @@ class _Load:
             ]
         )
 
-    def _extract(self, wanted: Sequence[tuple[Entry, int | None]]) -> None:
+    def _extract(self, wanted: Sequence[tuple[ZipEntry, int | None]]) -> None:
         if damaged := self._extractor.extract(wanted):
             raise self._damage([entry.name for entry in damaged], "not as saved, by the checksum")
 

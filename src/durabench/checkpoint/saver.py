@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from durabench.checkpoint import fallback, reader, writer
-from durabench.checkpoint.files import StrPath, replacing
-from durabench.checkpoint.locks import WriterLock, second_writer
-from durabench.checkpoint.unpickling import MapLocation
+from durabench.checkpoint.files import StrPath
+from durabench.checkpoint.format.unpickling import MapLocation
+from durabench.checkpoint.io.locks import WriterLock, second_writer
+from durabench.checkpoint.io.replace import replacing
 
 _INDEX = "checkpoint.json"
 _NAME = re.compile(r"iteration_(-?[0-9]+)\.pth")

@@ -8,12 +8,13 @@ from functools import partial
 from torch import UntypedStorage
 from zlib_ng.zlib_ng import crc32
 
-from durabench.checkpoint import archive
-from durabench.checkpoint.archive import Record
-from durabench.checkpoint.disk import DiskFile
-from durabench.checkpoint.files import StrPath, absolute, replacing
-from durabench.checkpoint.pickling import capture
-from durabench.checkpoint.stream import Stream, streaming
+from durabench.checkpoint.files import StrPath, absolute
+from durabench.checkpoint.format import archive
+from durabench.checkpoint.format.archive import ZipRecord
+from durabench.checkpoint.format.pickling import capture
+from durabench.checkpoint.io.disk import DiskFile
+from durabench.checkpoint.io.replace import replacing
+from durabench.checkpoint.io.stream import ChunkStream, streaming
 from durabench.phases import Phase, timed
 
 
@@ -53,8 +54,8 @@ def save(obj: object, path: StrPath) -> None:
 def write_archive(
     path: StrPath,
     pickled: bytes,
-    storage_records: Sequence[Record],
-    put_storages: Callable[[Stream], list[int]],
+    storage_records: Sequence[ZipRecord],
+    put_storages: Callable[[ChunkStream], list[int]],
     phases_s: dict[str, float],
     paced: Callable[[Iterable[int]], Iterable[int]] = iter,
 ) -> Receipt:
@@ -78,7 +79,9 @@ def write_archive(
     return receipt
 
 
-def _put_live(records: list[Record], storages: list[UntypedStorage], stream: Stream) -> list[int]:
+def _put_live(
+    records: list[ZipRecord], storages: list[UntypedStorage], stream: ChunkStream
+) -> list[int]:
     crcs = []
     for record, storage in zip(records, storages, strict=True):
         if storage.nbytes() != record.size_bytes:

@@ -1,12 +1,13 @@
 """Peak memory, as the kernel counts it."""
 
-import ctypes
 import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from durabench.system.linux.libc import LIBC
 
 
 def _status_bytes() -> dict[str, int]:
@@ -23,7 +24,7 @@ class MemoryMeter:
     def __init__(self) -> None:
         with suppress(AttributeError):
             # Free memory that the allocator still holds would be reused without being counted.
-            ctypes.CDLL(None).malloc_trim(0)
+            LIBC.malloc_trim(0)
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # Resets our own high-water mark.
         self._start_bytes = psutil.Process().memory_info().rss

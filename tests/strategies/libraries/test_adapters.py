@@ -16,7 +16,7 @@ from durabench.records.errors import BadInputError
 from durabench.records.verdicts import Verdict
 from durabench.strategies.contract import wait_for_acknowledgement
 from durabench.strategies.libraries import LIBRARIES
-from durabench.strategies.libraries.job import Job
+from durabench.strategies.libraries.stand_in_job import StandInJob
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
 from durabench.system.processes.children import ChildError, call_forked
@@ -89,7 +89,7 @@ def test_awkward_tensors_come_through_and_a_fresh_start_is_none(name, tmp_path):
 
 def test_a_job_holds_the_callers_own_tensors_and_then_lets_go():
     state = Bank(BANK).state
-    job = Job(BANK.layout)
+    job = StandInJob(BANK.layout)
 
     def addresses():
         tensors = [*job.model.buffers(), *job.optimizer.state_dict()["state"]["bank"].values()]
@@ -101,7 +101,7 @@ def test_a_job_holds_the_callers_own_tensors_and_then_lets_go():
 
 
 def test_what_a_loader_skips_is_missing_and_not_a_step():
-    job = Job(BANK.layout)
+    job = StandInJob(BANK.layout)
     with job.newly_built():
         assert job.restored() is None
         job.model.load_state_dict({}, strict=False)

@@ -18,10 +18,10 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from torch import Tensor
 
-from durabench.checkpoint import memory
 from durabench.checkpoint.blobs.messages import BlobProto, add_integers
-from durabench.checkpoint.blobs.types import Blob, Stored, flattened
+from durabench.checkpoint.blobs.types import Blob, StoredBlob, flattened
 from durabench.checkpoint.errors import DamagedCheckpointError
+from durabench.checkpoint.io import memory
 
 CHUNK_ELEMENTS = 1_000_000
 
@@ -93,7 +93,7 @@ def _messages(text: str, blob: Blob) -> Iterator[tuple[bytes, Any]]:
         yield b"%s#%%%d" % (name, number), message
 
 
-def read(path: Path, names: Collection[str] | None = None) -> Iterator[Stored]:
+def read(path: Path, names: Collection[str] | None = None) -> Iterator[StoredBlob]:
     """Yields each blob once it is whole. Only at the end is the file known to have been."""
     wanted = None if names is None else {name.encode() for name in names}
     with path.open("rb") as file:
@@ -123,8 +123,8 @@ def _records(
             file.seek(value_bytes, os.SEEK_CUR)
 
 
-def _blobs(records: Iterator[tuple[bytes, Any]], file_bytes: int) -> Iterator[Stored]:
-    unfinished: dict[str, _Assembly] = {}
+def _blobs(records: Iterator[tuple[bytes, Any]], file_bytes: int) -> Iterator[StoredBlob]:
+    unfinished: dict[str, _TensorAssembly] = {}
     finished: set[str] = set()
     for key, message in records:
         name = _name(key, message)
@@ -135,7 +135,7 @@ def _blobs(records: Iterator[tuple[bytes, Any]], file_bytes: int) -> Iterator[St
             yield name, message.content, "cpu"
         elif message.type == _TENSOR_TYPE and message.HasField("tensor"):
             if name not in unfinished:
-                unfinished[name] = _Assembly(name, message.tensor, file_bytes)
+                unfinished[name] = _TensorAssembly(name, message.tensor, file_bytes)
             if unfinished[name].add(message.tensor):
                 finished.add(name)
                 yield unfinished.pop(name).result()
@@ -152,7 +152,7 @@ def _name(key: bytes, message: Any) -> str:
     return bytes(message.name or name).decode()
 
 
-class _Assembly:
+class _TensorAssembly:
     """One tensor, filled from chunks that come in any order."""
 
     def __init__(self, name: str, first: Any, file_bytes: int) -> None:
@@ -193,7 +193,7 @@ class _Assembly:
         self.missing -= end - begin
         return self.missing <= 0
 
-    def result(self) -> Stored:
+    def result(self) -> StoredBlob:
         reached = 0
         for begin, end in sorted(self._segments):
             if begin != reached:

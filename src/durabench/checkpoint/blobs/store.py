@@ -11,7 +11,8 @@ from torch import Tensor
 
 from durabench.checkpoint.blobs import minidb, torch_zip
 from durabench.checkpoint.blobs.types import Blob, Contents, as_blob
-from durabench.checkpoint.files import StrPath, absolute, replacing
+from durabench.checkpoint.files import StrPath, absolute
+from durabench.checkpoint.io.replace import replacing
 
 _Write = Callable[[Mapping[str, Blob], BinaryIO], None]
 _Read = Callable[[Path, Collection[str] | None], Contents]

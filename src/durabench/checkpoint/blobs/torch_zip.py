@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from durabench.checkpoint import reader, writer
-from durabench.checkpoint.blobs.types import Blob, Stored
+from durabench.checkpoint.blobs.types import Blob, StoredBlob
 
 
 def save(blobs: Mapping[str, Blob], path: Path) -> None:
@@ -27,7 +27,7 @@ def save(blobs: Mapping[str, Blob], path: Path) -> None:
     writer.save(contents, path)
 
 
-def read(path: Path, names: Collection[str] | None) -> Iterator[Stored]:
+def read(path: Path, names: Collection[str] | None) -> Iterator[StoredBlob]:
     origins: dict[int, str] = {}
 
     def stay(storage: UntypedStorage, origin: str) -> UntypedStorage:

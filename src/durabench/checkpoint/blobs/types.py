@@ -12,8 +12,8 @@ from torch import Tensor
 Blob = Tensor | bytes
 #: A blob's name, its value on the host, and the device that it was saved from. Caffe2's own files can
 #: also hold tensors of strings, which come as numpy arrays of ``bytes``.
-Stored = tuple[str, Blob | NDArray[Any], str]
-Contents = Iterable[Stored]
+StoredBlob = tuple[str, Blob | NDArray[Any], str]
+Contents = Iterable[StoredBlob]
 
 DTYPES = (
     torch.float16,

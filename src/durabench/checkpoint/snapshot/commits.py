@@ -7,7 +7,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.files import replacing
+from durabench.checkpoint.io.replace import replacing
 
 _VERSION = 1
 _READ_BYTES = 1 << 20

@@ -18,24 +18,26 @@ from durabench.checkpoint import fallback
 from durabench.checkpoint.blobs import store
 from durabench.checkpoint.errors import DamagedCheckpointError
 from durabench.checkpoint.files import flush_directory
-from durabench.checkpoint.locks import WriterLock
+from durabench.checkpoint.io.locks import WriterLock
 from durabench.checkpoint.snapshot import commits, states
 from durabench.checkpoint.snapshot.commits import Commit
-from durabench.checkpoint.snapshot.naming import Naming, Staged
-from durabench.checkpoint.snapshot.states import State
-from durabench.checkpoint.snapshot.team import Team
+from durabench.checkpoint.snapshot.file_names import FileNames, StagedFile
+from durabench.checkpoint.snapshot.ranks import Ranks
+from durabench.checkpoint.snapshot.states import NodeState
 
 Device = torch.device | str | None
 _READ_ATTEMPTS = 20
 
 
-class Epochs:
-    def __init__(self, naming: Naming, db_type: str, max_to_keep: int | None, team: Team) -> None:
+class EpochStore:
+    def __init__(
+        self, names: FileNames, db_type: str, max_to_keep: int | None, ranks: Ranks
+    ) -> None:
         if max_to_keep is not None and operator.index(max_to_keep) < 1:
             raise ValueError(f"max_to_keep must be at least 1, or None, not {max_to_keep}.")
-        self.naming = naming
-        self.team = team
-        self.lock = WriterLock(naming.place, beside=naming.only_node is not None)
+        self.names = names
+        self.ranks = ranks
+        self.lock = WriterLock(names.place, beside=names.only_node is not None)
         self._db_type = db_type
         self._checksummed = store.find_type(db_type).checksummed
         self._max_to_keep = max_to_keep
@@ -45,38 +47,44 @@ class Epochs:
         epoch = _checked(epoch)
         self._all_nodes(nodes)
         with ExitStack() as held:
-            serial, again = self.team.leader(lambda: self._begin(epoch, held))
-            written = self.team.each(
-                lambda: {n: self._write(Staged(n, epoch, serial), again, nodes[n]) for n in nodes}
+            serial, again = self.ranks.on_rank_zero(lambda: self._begin(epoch, held))
+            written = self.ranks.on_each(
+                lambda: {
+                    n: self._write(StagedFile(n, epoch, serial), again, nodes[n]) for n in nodes
+                }
             )
             crcs = {node: crc for part in written for node, crc in part.items()}
-            self.team.leader(lambda: self._commit(Commit(epoch, serial, self._db_type, crcs)))
+            self.ranks.on_rank_zero(
+                lambda: self._commit(Commit(epoch, serial, self._db_type, crcs))
+            )
 
-    def load(self, epoch: int, nodes: Collection[str] | None, device: Device) -> dict[str, State]:
-        """With ``nodes``, the members of the team must between them name all that the epoch has."""
-        commit = self.team.leader(lambda: self._commit_of(_checked(epoch)))
+    def load(
+        self, epoch: int, nodes: Collection[str] | None, device: Device
+    ) -> dict[str, NodeState]:
+        """With ``nodes``, the members of the ranks must between them name all that the epoch has."""
+        commit = self.ranks.on_rank_zero(lambda: self._commit_of(_checked(epoch)))
         return self._load(commit, nodes, device)
 
     def load_latest(
         self, nodes: Collection[str] | None, device: Device
-    ) -> tuple[int, dict[str, State]] | None:
+    ) -> tuple[int, dict[str, NodeState]] | None:
         for _ in range(_READ_ATTEMPTS):
-            whole, unreadable = self.team.leader(self._commits)
+            whole, unreadable = self.ranks.on_rank_zero(self._commits)
             troubles = list(unreadable)
             found = fallback.first_whole(whole, lambda c: self._load(c, nodes, device), troubles)
             # A writer may have deleted the files since their commits were read.
-            if not troubles or self.team.leader(self._commits) == (whole, unreadable):
+            if not troubles or self.ranks.on_rank_zero(self._commits) == (whole, unreadable):
                 break
         if found:
             fallback.warn_of_fallback(troubles, f"epoch {found[0].epoch}")
             return found[0].epoch, found[1]
-        troubles = troubles or self.team.leader(self._missing_commits)
+        troubles = troubles or self.ranks.on_rank_zero(self._missing_commits)
         if troubles:
-            raise fallback.none_whole(self.naming.place, troubles)
+            raise fallback.none_whole(self.names.place, troubles)
         return None
 
     def _all_nodes(self, own: Collection[str]) -> list[str]:
-        paths = self.team.each(lambda: [(node, self.naming.node(node, 0)) for node in own])
+        paths = self.ranks.on_each(lambda: [(node, self.names.node(node, 0)) for node in own])
         nodes = sorted(node for part in paths for node, _ in part)
         if not nodes or len(set(nodes)) < len(nodes):
             raise ValueError(f"A job needs nodes, each with a name of its own, unlike {nodes}.")
@@ -84,10 +92,10 @@ class Epochs:
 
     def _missing_commits(self) -> list[str]:
         """For a place with no commit. The listing comes first, since a writer may be starting."""
-        written = self.naming.written()
-        if not written or self.naming.first_save.exists() or self.naming.committed():
+        written = self.names.written()
+        if not written or self.names.first_save.exists() or self.names.committed():
             return []
-        return [f"Epoch {written[-1]} has files, but {self.naming.commit(written[-1])} is missing."]
+        return [f"Epoch {written[-1]} has files, but {self.names.commit(written[-1])} is missing."]
 
     def _begin(self, epoch: int, held: ExitStack) -> tuple[int, bool]:
         """This save's serial, and whether its files must be staged."""
@@ -96,21 +104,21 @@ class Epochs:
         if self._serial is None:
             self._serial = max((commit.serial for commit in self._commits()[0]), default=0)
         self._serial += 1
-        committed = self.naming.committed()
-        if not committed and not self.naming.written():
-            self.naming.first_save.touch()
-            flush_directory(self.naming.directory)
+        committed = self.names.committed()
+        if not committed and not self.names.written():
+            self.names.first_save.touch()
+            flush_directory(self.names.directory)
         # A leftover may bear this very serial, and must be overwritten before a commit vouches for it.
-        staged = [file.epoch for file in self.naming.all_staged()]
+        staged = [file.epoch for file in self.names.all_staged()]
         return self._serial, epoch in committed + staged
 
-    def _write(self, file: Staged, again: bool, state: Mapping[str, Any]) -> int | None:
-        path = self.naming.staged(file) if again else self.naming.node(file.node, file.epoch)
+    def _write(self, file: StagedFile, again: bool, state: Mapping[str, Any]) -> int | None:
+        path = self.names.staged(file) if again else self.names.node(file.node, file.epoch)
         store.save(states.to_blobs(state, list(file)), path, self._db_type)
         return None if self._checksummed else commits.crc_of_file(path)
 
     def _commit(self, commit: Commit) -> None:
-        commits.write(commit, self.naming.commit(commit.epoch))
+        commits.write(commit, self.names.commit(commit.epoch))
         # The save is durable whatever follows, and the next one takes up what is left undone.
         for tidy in (self._settle_staged, self._delete_old):
             try:
@@ -119,16 +127,16 @@ class Epochs:
                 warnings.warn(f"An old file could not be cleared away: {error}", stacklevel=1)
 
     def _settle_staged(self) -> None:
-        self.naming.first_save.unlink(missing_ok=True)
-        for file in self.naming.all_staged():
+        self.names.first_save.unlink(missing_ok=True)
+        for file in self.names.all_staged():
             try:
                 commit = self._commit_of(file.epoch)
             except (FileNotFoundError, DamagedCheckpointError):
                 commit = None
             if commit and commit.serial == file.serial and file.node in commit.nodes:
-                self.naming.staged(file).replace(self.naming.node(file.node, file.epoch))
+                self.names.staged(file).replace(self.names.node(file.node, file.epoch))
             else:
-                self.naming.staged(file).unlink()
+                self.names.staged(file).unlink()
 
     def _delete_old(self) -> None:
         if self._max_to_keep is None:
@@ -136,47 +144,47 @@ class Epochs:
         # Newest first, so that one that cannot be deleted does not keep all that come after it.
         for old in self._commits()[0][self._max_to_keep :]:
             for node in old.nodes:
-                self.naming.node(node, old.epoch).unlink(missing_ok=True)
+                self.names.node(node, old.epoch).unlink(missing_ok=True)
             # The commit goes last: after a crash, it is what tells the next save to finish this.
-            self.naming.commit(old.epoch).unlink()
+            self.names.commit(old.epoch).unlink()
 
     def _commits(self) -> tuple[list[Commit], list[str]]:
         """The latest first, and what is wrong with any that cannot be read."""
         whole, troubles = list[Commit](), list[str]()
-        for epoch in self.naming.committed():
+        for epoch in self.names.committed():
             if found := fallback.first_whole([epoch], self._commit_of, troubles):
                 whole.append(found[1])
         return sorted(whole, key=lambda commit: (commit.serial, commit.epoch))[::-1], troubles
 
     def _commit_of(self, epoch: int) -> Commit:
-        path = self.naming.commit(epoch)
+        path = self.names.commit(epoch)
         with suppress(FileNotFoundError):
             return commits.read(path, epoch)
-        others = ", ".join(map(str, self.naming.committed()[-10:])) or "none"
+        others = ", ".join(map(str, self.names.committed()[-10:])) or "none"
         message = f"Epoch {epoch} is not committed (the highest that are: {others})"
         raise FileNotFoundError(errno.ENOENT, message, str(path))
 
     def _load(
         self, commit: Commit, own: Collection[str] | None, device: Device
-    ) -> dict[str, State]:
-        path, saved = self.naming.commit(commit.epoch), sorted(commit.nodes)
+    ) -> dict[str, NodeState]:
+        path, saved = self.names.commit(commit.epoch), sorted(commit.nodes)
         if commit.db_type != self._db_type:
             raise ValueError(f"{path} is for db_type {commit.db_type!r}, not {self._db_type!r}.")
         if own is not None and (asked := self._all_nodes(own)) != saved:
             raise ValueError(f"{path} is for the nodes {saved}, but this job has {asked}.")
         nodes = commit.nodes if own is None else own
-        loaded: dict[str, State] = {}
-        self.team.each(lambda: loaded.update({n: self._read(commit, n, device) for n in nodes}))
+        loaded: dict[str, NodeState] = {}
+        self.ranks.on_each(lambda: loaded.update({n: self._read(commit, n, device) for n in nodes}))
         return loaded
 
-    def _read(self, commit: Commit, node: str, device: Device) -> State:
-        staged = self.naming.staged(Staged(node, commit.epoch, commit.serial))
+    def _read(self, commit: Commit, node: str, device: Device) -> NodeState:
+        staged = self.names.staged(StagedFile(node, commit.epoch, commit.serial))
         if staged.exists():
             with suppress(FileNotFoundError):  # A writer has just moved it into place.
                 return self._read_at(staged, commit, node, device)
-        return self._read_at(self.naming.node(node, commit.epoch), commit, node, device)
+        return self._read_at(self.names.node(node, commit.epoch), commit, node, device)
 
-    def _read_at(self, path: Path, commit: Commit, node: str, device: Device) -> State:
+    def _read_at(self, path: Path, commit: Commit, node: str, device: Device) -> NodeState:
         crc = commit.nodes[node]
         if crc is not None and crc != commits.crc_of_file(path):
             raise DamagedCheckpointError(f"{path} is damaged: it fails its commit's checksum.")
@@ -188,5 +196,5 @@ class Epochs:
 
 def _checked(epoch: int) -> int:
     if operator.index(epoch) < 0:
-        raise ValueError(f"Epochs count from 0, so there is no epoch {epoch}.")
+        raise ValueError(f"EpochStore count from 0, so there is no epoch {epoch}.")
     return int(epoch)

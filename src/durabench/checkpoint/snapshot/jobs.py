@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from durabench.checkpoint import trees
-from durabench.checkpoint.snapshot.managers import Manager
-from durabench.checkpoint.snapshot.states import State
+from durabench.checkpoint.format import trees
+from durabench.checkpoint.snapshot.managers import BaseSnapshotManager
+from durabench.checkpoint.snapshot.states import NodeState
 
-_Step = Callable[[State], object]
+_Step = Callable[[NodeState], object]
 _LONE_NODE = "local"
 _IN_PLACE = "durabench/in-place"
 
@@ -38,7 +38,7 @@ class Job:
                 raise TypeError(f"A job's steps must be functions of its state, unlike {step!r}.")
         self._init = init
         self._epoch = epoch
-        self.state: State = dict(state or {})
+        self.state: NodeState = dict(state or {})
         self._objects = {name for name, value in self.state.items() if _keeps_state(value)}
         self._given = dict(trees.tensors(self.state))
 
@@ -48,13 +48,13 @@ class Job:
                 raise KeyError(f"The stop signal {name!r} is not in the state. Set it in init.")
         return any(self.state[s] if isinstance(s, str) else s(self.state) for s in self._signals)
 
-    def _to_save(self) -> State:
+    def _to_save(self) -> NodeState:
         saved = {k: v.state_dict() if k in self._objects else v for k, v in self.state.items()}
         # Once a step has put another tensor in its place, the given one is no longer ours to fill.
         held = [at for at, tensor in trees.tensors(self.state) if tensor is self._given.get(at)]
         return saved | {_IN_PLACE: held} if held else saved
 
-    def _restore(self, saved: State) -> None:
+    def _restore(self, saved: NodeState) -> None:
         if missing := sorted(self._objects - saved.keys()):
             raise KeyError(f"The snapshot has nothing for the job's {', '.join(missing)}.")
         tensors = dict(trees.tensors(saved))
@@ -68,7 +68,7 @@ class Job:
         self.state.update(saved)
 
 
-def _fill(target: Tensor, saved: Tensor, place: trees.Place) -> None:
+def _fill(target: Tensor, saved: Tensor, place: trees.TreePath) -> None:
     if (target.dtype, target.shape) != (saved.dtype, saved.shape):
         raise ValueError(
             f"The job's {trees.name(place)} is {target.dtype} {list(target.shape)}, but the "
@@ -87,7 +87,7 @@ class JobRunner:
     def __init__(
         self,
         job: Job | Mapping[str, Job],
-        manager: Manager,
+        manager: BaseSnapshotManager,
         resume_from_epoch: int | Literal["latest"] | None = None,
     ) -> None:
         if isinstance(resume_from_epoch, str) and resume_from_epoch != "latest":
@@ -95,7 +95,7 @@ class JobRunner:
         self._manager = manager
         self._epochs = manager._epochs
         self._resume_from = resume_from_epoch
-        only_node = self._epochs.naming.only_node
+        only_node = self._epochs.names.only_node
         if only_node and not isinstance(job, Job):
             raise TypeError("A SnapshotManager keeps one Job. Use a MultiNodeSnapshotManager.")
         self._jobs = {only_node or _LONE_NODE: job} if isinstance(job, Job) else dict(job)
@@ -122,7 +122,7 @@ class JobRunner:
             found = self._resume_from, self._epochs.load(self._resume_from, self._jobs, None)
         elif any(self._manager.epochs()):
             warnings.warn(
-                f"Starting afresh over the snapshots in {self._epochs.naming.place}. "
+                f"Starting afresh over the snapshots in {self._epochs.names.place}. "
                 'To carry on from them, pass resume_from_epoch="latest".',
                 stacklevel=3,
             )
@@ -130,23 +130,23 @@ class JobRunner:
             self._step_and_save(0, lambda job: job._init(job.state))
             return 0
         epoch, saved = found
-        self._epochs.team.each(lambda: self._restore(saved))
+        self._epochs.ranks.on_each(lambda: self._restore(saved))
         return epoch
 
-    def _restore(self, saved: Mapping[str, State]) -> None:
+    def _restore(self, saved: Mapping[str, NodeState]) -> None:
         for node, job in self._jobs.items():
             job._restore(saved[node])
 
     def _step_and_save(self, epoch: int, step: Callable[[Job], object]) -> None:
-        states: dict[str, State] = {}
+        states: dict[str, NodeState] = {}
 
         def work() -> None:
             for job in self._jobs.values():
                 step(job)
             states.update({node: job._to_save() for node, job in self._jobs.items()})
 
-        self._epochs.team.each(work)
+        self._epochs.ranks.on_each(work)
         self._epochs.save(epoch, states)
 
     def _any(self, test: Callable[[Job], bool]) -> bool:
-        return any(self._epochs.team.each(lambda: any(map(test, self._jobs.values()))))
+        return any(self._epochs.ranks.on_each(lambda: any(map(test, self._jobs.values()))))

@@ -5,24 +5,24 @@ from pathlib import Path
 from typing import Any, Self
 
 from durabench.checkpoint.files import StrPath, absolute
-from durabench.checkpoint.snapshot.epochs import Device, Epochs
-from durabench.checkpoint.snapshot.naming import Naming
-from durabench.checkpoint.snapshot.states import State
-from durabench.checkpoint.snapshot.team import Team
+from durabench.checkpoint.snapshot.epochs import Device, EpochStore
+from durabench.checkpoint.snapshot.file_names import FileNames
+from durabench.checkpoint.snapshot.ranks import Ranks
+from durabench.checkpoint.snapshot.states import NodeState
 
 
-class Manager:
+class BaseSnapshotManager:
     """The first ``save`` makes it the one writer, until ``close``. Any number may load.
 
     Tensors come back on the ``device`` given, or else on the one that they were saved from.
     """
 
-    def __init__(self, epochs: Epochs) -> None:
+    def __init__(self, epochs: EpochStore) -> None:
         self._epochs = epochs
 
     def epochs(self) -> list[int]:
         """Those that are committed, lowest first."""
-        return self._epochs.naming.committed()
+        return self._epochs.names.committed()
 
     def close(self) -> None:
         """Lets another process save here."""
@@ -35,28 +35,30 @@ class Manager:
         self.close()
 
 
-class SnapshotManager(Manager):
+class SnapshotManager(BaseSnapshotManager):
     """Keeps one node's state, as ``<db>.000003`` for epoch 3."""
 
     def __init__(self, db: StrPath, db_type: str = "minidb", *, max_to_keep: int | None = None):
         path = absolute(db)
         self._node = path.name
-        super().__init__(Epochs(Naming(path.parent, path.name), db_type, max_to_keep, Team()))
+        super().__init__(
+            EpochStore(FileNames(path.parent, path.name), db_type, max_to_keep, Ranks())
+        )
 
     def save(self, epoch: int, state: Mapping[str, Any]) -> None:
         """Returns once the epoch is committed, on stable storage."""
         self._epochs.save(epoch, {self._node: state})
 
-    def load(self, epoch: int, device: Device = None) -> State:
+    def load(self, epoch: int, device: Device = None) -> NodeState:
         return self._epochs.load(epoch, [self._node], device)[self._node]
 
-    def load_latest(self, device: Device = None) -> tuple[int, State] | None:
+    def load_latest(self, device: Device = None) -> tuple[int, NodeState] | None:
         """The last epoch saved that verifies, and its state. ``None`` if none was ever committed."""
         found = self._epochs.load_latest([self._node], device)
         return (found[0], found[1][self._node]) if found else None
 
 
-class MultiNodeSnapshotManager(Manager):
+class MultiNodeSnapshotManager(BaseSnapshotManager):
     """Keeps a state for each node, as ``<db_prefix>/<node>.000003`` for epoch 3.
 
     With a ``torch.distributed`` ``group``, each rank saves nodes of its own to one shared directory,
@@ -71,17 +73,17 @@ class MultiNodeSnapshotManager(Manager):
         max_to_keep: int | None = None,
         group: object = None,
     ):
-        naming = Naming(Path(db_prefix).absolute())
-        super().__init__(Epochs(naming, db_type, max_to_keep, Team(group)))
+        names = FileNames(Path(db_prefix).absolute())
+        super().__init__(EpochStore(names, db_type, max_to_keep, Ranks(group)))
 
     def save(self, epoch: int, states: Mapping[str, Mapping[str, Any]]) -> None:
         """Returns once every node's file is durable, and then the commit."""
         self._epochs.save(epoch, states)
 
-    def load(self, epoch: int, device: Device = None) -> dict[str, State]:
+    def load(self, epoch: int, device: Device = None) -> dict[str, NodeState]:
         """Every node's state."""
         return self._epochs.load(epoch, None, device)
 
-    def load_latest(self, device: Device = None) -> tuple[int, dict[str, State]] | None:
+    def load_latest(self, device: Device = None) -> tuple[int, dict[str, NodeState]] | None:
         """The last epoch saved that verifies, and its states. ``None`` if none was ever committed."""
         return self._epochs.load_latest(None, device)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from durabench.checkpoint.blobs import types
 
-State = dict[str, Any]
+NodeState = dict[str, Any]
 
 _OUTLINE = "durabench/outline"
 _SEQUENCES = {"list": list, "tuple": tuple}
@@ -34,8 +34,8 @@ def stamp_of(blobs: Mapping[str, Any]) -> object:
     return json.loads(blobs[_OUTLINE])["stamp"] if _OUTLINE in blobs else None
 
 
-def from_blobs(blobs: Mapping[str, Any]) -> State:
-    state: State = _rebuild(json.loads(blobs[_OUTLINE])["state"], blobs)
+def from_blobs(blobs: Mapping[str, Any]) -> NodeState:
+    state: NodeState = _rebuild(json.loads(blobs[_OUTLINE])["state"], blobs)
     return state
 
 

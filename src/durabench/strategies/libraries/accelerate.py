@@ -7,8 +7,8 @@ from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import save_file
 from durabench.strategies.libraries.extras import require
-from durabench.strategies.libraries.job import Job, forget_launcher
 from durabench.strategies.libraries.numbered import newest_first
+from durabench.strategies.libraries.stand_in_job import StandInJob, forget_launcher
 
 
 class Accelerate:
@@ -19,7 +19,7 @@ class Accelerate:
         forget_launcher()
         self._checkpoints = directory / "checkpoints"
         self._fallback = fallback
-        self._job = Job(layout)
+        self._job = StandInJob(layout)
         self._project = ProjectConfiguration(
             str(directory), automatic_checkpoint_naming=True, total_limit=total_limit
         )

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from durabench.strategies.contract import Layout, RankSupport, State, StrategySpec
 from durabench.strategies.libraries.extras import require
-from durabench.strategies.libraries.job import untouched
 from durabench.strategies.libraries.numbered import newest_first
+from durabench.strategies.libraries.stand_in_job import placeholder_tensors
 
 _KEPT_STEPS = 2
 _STEP = r"step-([0-9]+)"
@@ -24,7 +24,7 @@ _METADATA = ".metadata"
 _LAZY = "torch.distributed.checkpoint._fsspec_filesystem"
 
 
-class OneFolder:
+class DcpOneFolder:
     """Every step goes to the same ``checkpoint_id``."""
 
     def __init__(self, directory: Path, layout: Layout, background: bool) -> None:
@@ -56,7 +56,7 @@ class OneFolder:
         folder = self._resumed_folder()
         if folder is None:
             return None
-        state = untouched(self._layout)
+        state = placeholder_tensors(self._layout)
         with self._unwrapped_errors():
             self._dcp.load(state, checkpoint_id=folder, no_dist=self._alone)
         return state
@@ -91,7 +91,7 @@ class OneFolder:
             raise cause from None
 
 
-class FolderPerStep(OneFolder):
+class DcpFolderPerStep(DcpOneFolder):
     """The library neither rotates nor picks a folder, so that much is done here."""
 
     def _folder(self, step: int) -> Path:
@@ -110,7 +110,7 @@ class FolderPerStep(OneFolder):
 
 def spec(steps: bool = False, background: bool = False) -> StrategySpec:
     require("dcp", ["torch.distributed.checkpoint"], lazy=[_LAZY])
-    kind = FolderPerStep if steps else OneFolder
+    kind = DcpFolderPerStep if steps else DcpOneFolder
     return StrategySpec(
         name="dcp" + "+steps" * steps + "+async" * background,
         format="own",

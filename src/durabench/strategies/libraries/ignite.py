@@ -5,8 +5,8 @@ from typing import Any
 
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries.extras import require
-from durabench.strategies.libraries.job import Job
 from durabench.strategies.libraries.numbered import newest_first
+from durabench.strategies.libraries.stand_in_job import StandInJob
 
 
 class Ignite:
@@ -15,7 +15,7 @@ class Ignite:
         from ignite.handlers import Checkpoint, DiskSaver
 
         self._directory = directory
-        self._job = job = Job(layout)
+        self._job = job = StandInJob(layout)
         self._engine = Engine(lambda engine, batch: None)
         objects = {"trainer": self._engine, "model": job.model, "optimizer": job.optimizer}
         saver = DiskSaver(directory, require_empty=False)

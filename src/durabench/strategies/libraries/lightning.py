@@ -13,11 +13,11 @@ import torch
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import staging
 from durabench.strategies.libraries.extras import require
-from durabench.strategies.libraries.job import Job, forget_launcher
 from durabench.strategies.libraries.loop import SteppedLoop
+from durabench.strategies.libraries.stand_in_job import StandInJob, forget_launcher
 
 
-def _module(job: Job, loop: SteppedLoop) -> Any:
+def _module(job: StandInJob, loop: SteppedLoop) -> Any:
     from lightning.pytorch import LightningModule
 
     class Module(LightningModule):
@@ -41,7 +41,7 @@ class Lightning:
     def __init__(self, directory: Path, layout: Layout, stage_beside: bool) -> None:
         forget_launcher()
         self._directory = directory
-        self._job = Job(layout)
+        self._job = StandInJob(layout)
         self._stage_beside = stage_beside
         self._loop: SteppedLoop | None = None
         if not stage_beside:

@@ -9,9 +9,9 @@ from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import save_file
 from durabench.strategies.libraries.extras import require
-from durabench.strategies.libraries.job import Job, forget_launcher
 from durabench.strategies.libraries.loop import SteppedLoop
 from durabench.strategies.libraries.numbered import newest_first
+from durabench.strategies.libraries.stand_in_job import StandInJob, forget_launcher
 
 _TOTAL_LIMIT = 2
 _ENDLESS_STEPS = 10**9
@@ -33,7 +33,7 @@ class HuggingFaceTrainer:
         self._directory = directory
         self._layout = layout
         self._fallback = fallback
-        self._job = Job(layout)
+        self._job = StandInJob(layout)
         self._loop: SteppedLoop | None = None
 
     def save(self, state: State, step: int) -> None:
@@ -49,7 +49,7 @@ class HuggingFaceTrainer:
 
     def _resume(self, checkpoint: str | bool) -> State | None:
         # A failed attempt must leave nothing in the next one's model or optimizer.
-        self._job = Job(self._layout)
+        self._job = StandInJob(self._layout)
         with self._job.newly_built():
             self._train(checkpoint)
             return self._job.restored()

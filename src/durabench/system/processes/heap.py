@@ -5,7 +5,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from durabench.checkpoint.memory import HUGE_PAGE_BYTES, round_up
+from durabench.checkpoint.io.memory import HUGE_PAGE_BYTES, round_up
 from durabench.system.linux.libc import LIBC
 
 _MADV_COLLAPSE = 25

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import torch
 
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.unpickling import MapLocation
+from durabench.checkpoint.format.unpickling import MapLocation
 
 MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, 2)
 _PICKLES = 5

@@ -10,13 +10,14 @@ from itertools import starmap
 import torch
 from torch import UntypedStorage
 
-from durabench.checkpoint import archive, memory
-from durabench.checkpoint.archive import Record
-from durabench.checkpoint.memory import ADDRESSES, Buffer
-from durabench.checkpoint.pickling import Capture
-from durabench.checkpoint.pool import Pool
-from durabench.checkpoint.stream import Stream
-from durabench.checkpoint.turns import Turns
+from durabench.checkpoint.format import archive
+from durabench.checkpoint.format.archive import ZipRecord
+from durabench.checkpoint.format.pickling import CapturedObject
+from durabench.checkpoint.io import memory
+from durabench.checkpoint.io.memory import ADDRESSES, AlignedBuffer
+from durabench.checkpoint.io.stream import ChunkStream
+from durabench.checkpoint.runtime.gil_pacing import GilPacer
+from durabench.checkpoint.runtime.pool import ThreadPool
 
 _MOST_COPIERS = 8
 _COPY_BYTES = 16 << 20
@@ -31,16 +32,16 @@ _CUDA_HOST_REGISTER_PORTABLE = 1
 _Move = tuple[int, int, int]
 
 
-class Image:
+class SnapshotBuffer:
     """Keeps its memory from one snapshot to the next."""
 
     def __init__(self) -> None:
-        self.records: list[Record] = []
+        self.records: list[ZipRecord] = []
         self._sizes_bytes: list[int] = []
-        self._buffer = Buffer(1)
-        self._unpin: weakref.finalize[[int, Buffer], Image] | None = None
+        self._buffer = AlignedBuffer(1)
+        self._unpin: weakref.finalize[[int, AlignedBuffer], SnapshotBuffer] | None = None
 
-    def take(self, captured: Capture, storages: list[UntypedStorage]) -> None:
+    def take(self, captured: CapturedObject, storages: list[UntypedStorage]) -> None:
         """Once it returns, the tensors are free to change."""
         self._fit(captured.sizes_bytes)
         if captured.on_host():
@@ -48,15 +49,15 @@ class Image:
         else:
             self._copy_from_anywhere(storages)
 
-    def put(self, turns: Turns, stream: Stream) -> list[int]:
+    def put(self, pacer: GilPacer, stream: ChunkStream) -> list[int]:
         """Completes each record in place, and has it written as soon as it is."""
         view, crcs, sent = self._buffer.view, [], 0
-        for record in turns.paced(self.records):
+        for record in pacer.paced(self.records):
             view[record.start : record.payload] = archive.header(record)
             crc, stop = 0, record.payload + record.size_bytes
             for start in range(record.payload, stop, _CRC_BYTES):
                 end = min(start + _CRC_BYTES, stop)
-                crc = turns.crc32(view[start:end], crc)
+                crc = pacer.crc32(view[start:end], crc)
                 while end - sent >= _WRITE_BYTES:
                     stream.put_aligned(view[sent : sent + _WRITE_BYTES])
                     sent += _WRITE_BYTES
@@ -68,7 +69,7 @@ class Image:
     def free(self) -> None:
         if self._unpin:
             self._unpin()
-        self.records, self._sizes_bytes, self._buffer, self._unpin = [], [], Buffer(1), None
+        self.records, self._sizes_bytes, self._buffer, self._unpin = [], [], AlignedBuffer(1), None
 
     def _fit(self, sizes_bytes: list[int]) -> None:
         if sizes_bytes == self._sizes_bytes:
@@ -76,14 +77,14 @@ class Image:
         records = archive.place_storages(sizes_bytes)
         if archive.end_of(records) > self._buffer.size_bytes:
             self.free()
-            self._buffer = Buffer(archive.end_of(records))
+            self._buffer = AlignedBuffer(archive.end_of(records))
         self.records, self._sizes_bytes = records, sizes_bytes
 
-    def _copy_from_host(self, records: list[Record], storages: list[UntypedStorage]) -> None:
+    def _copy_from_host(self, records: list[ZipRecord], storages: list[UntypedStorage]) -> None:
         view, base = self._buffer.view, self._buffer.address
         sources = map(UntypedStorage.data_ptr, storages)
         batch, batch_bytes = list[_Move](), 0
-        with Pool(_copiers() if archive.end_of(records) > _COPY_BYTES else 0) as pool:
+        with ThreadPool(_copiers() if archive.end_of(records) > _COPY_BYTES else 0) as pool:
             for (_, size_bytes, _, payload, _), source in zip(records, sources, strict=True):
                 if size_bytes < _SHARED_COPY_BYTES:
                     view[payload : payload + size_bytes] = ADDRESSES[source : source + size_bytes]
@@ -129,7 +130,7 @@ class Image:
         self._unpin.atexit = False
 
 
-def _unpin(pinned_by: int, buffer: Buffer) -> None:
+def _unpin(pinned_by: int, buffer: AlignedBuffer) -> None:
     # A forked child has no CUDA context.
     if os.getpid() == pinned_by:
         torch.cuda.cudart().cudaHostUnregister(buffer.address)  # type: ignore[no-untyped-call]

@@ -8,25 +8,25 @@ from queue import SimpleQueue
 from torch import UntypedStorage
 from zlib_ng.zlib_ng import crc32
 
-from durabench.checkpoint import memory
-from durabench.checkpoint.disk import DiskFile
-from durabench.checkpoint.memory import CHUNK_BYTES, Buffer
-from durabench.checkpoint.pool import Pool
+from durabench.checkpoint.io import memory
+from durabench.checkpoint.io.disk import DiskFile
+from durabench.checkpoint.io.memory import CHUNK_BYTES, AlignedBuffer
+from durabench.checkpoint.runtime.pool import ThreadPool
 
 _DIRECT_WRITERS = 8
 _CHUNKS_IN_FLIGHT = 10
 
 
-class Stream:
-    def __init__(self, file: DiskFile, pool: Pool) -> None:
+class ChunkStream:
+    def __init__(self, file: DiskFile, pool: ThreadPool) -> None:
         self._file = file
         self._pool = pool
         self._offset = 0
         self._chunk = memory.take_chunk()
         self._filled_bytes = 0
-        self._turns: SimpleQueue[None] = SimpleQueue()
+        self._free_slots: SimpleQueue[None] = SimpleQueue()
         for _ in range(_CHUNKS_IN_FLIGHT):
-            self._turns.put(None)
+            self._free_slots.put(None)
 
     def put(self, data: bytes | memoryview) -> None:
         end = self._filled_bytes + len(data)
@@ -58,7 +58,7 @@ class Stream:
         return crc
 
     def put_aligned(self, data: memoryview) -> None:
-        """Whole chunks of a ``Buffer``, written with no copy. It must come before any other put."""
+        """Whole chunks of a ``AlignedBuffer``, written with no copy. It must come before any other put."""
         assert self._filled_bytes == 0
         self._pool.submit(partial(self._file.write, data, self._offset))
         self._offset += len(data)
@@ -89,22 +89,22 @@ class Stream:
         write = partial(self._file.write, self._chunk.view, self._offset)
         self._pool.submit(write, always=partial(self._recycle, self._chunk))
         self._offset += CHUNK_BYTES
-        self._turns.get()
+        self._free_slots.get()
         self._chunk, self._filled_bytes = memory.take_chunk(), 0
 
-    def _recycle(self, chunk: Buffer) -> None:
+    def _recycle(self, chunk: AlignedBuffer) -> None:
         memory.return_chunk(chunk)
-        self._turns.put(None)
+        self._free_slots.put(None)
 
 
 @contextmanager
-def streaming(file: DiskFile, size_bytes: int) -> Iterator[Stream]:
+def streaming(file: DiskFile, size_bytes: int) -> Iterator[ChunkStream]:
     """The block must put exactly ``size_bytes``. When it ends they are written, but not flushed."""
     if size_bytes > CHUNK_BYTES:
         file.reserve(memory.round_up(size_bytes, file.alignment_bytes))
     # Buffered writes to one file take turns in the kernel, where more threads would only spin.
-    with Pool(_DIRECT_WRITERS if file.direct else 1) as pool:
-        stream = Stream(file, pool)
+    with ThreadPool(_DIRECT_WRITERS if file.direct else 1) as pool:
+        stream = ChunkStream(file, pool)
         yield stream
         written_bytes = stream.finish()
     if written_bytes != size_bytes:

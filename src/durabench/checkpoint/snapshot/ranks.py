@@ -9,13 +9,13 @@ import torch.distributed as dist
 _T = TypeVar("_T")
 
 
-class Team:
+class Ranks:
     """Every member makes the same calls in the same order. The group's timeout bounds each wait."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
 
-    def each(self, work: Callable[[], _T]) -> list[_T]:
+    def on_each(self, work: Callable[[], _T]) -> list[_T]:
         """Every member's result. If any fails, all raise the same error, and so stay in step."""
         if self._group is None:
             return [work()]
@@ -32,10 +32,10 @@ class Team:
                 raise raised from failure
         return [result for result, _ in reports]
 
-    def leader(self, work: Callable[[], _T]) -> _T:
+    def on_rank_zero(self, work: Callable[[], _T]) -> _T:
         """Rank 0 does the work, and all get its result."""
         leads = self._group is None or dist.get_rank(self._group) == 0
-        results: list[Any] = self.each(work if leads else lambda: None)
+        results: list[Any] = self.on_each(work if leads else lambda: None)
         result: _T = results[0]
         return result
 

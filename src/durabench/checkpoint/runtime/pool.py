@@ -1,7 +1,7 @@
 """Threads that last for one block of code.
 
 None outlives a save, so a process can fork after one. ``ThreadPoolExecutor`` would not do: it refuses
-work once the main thread has ended, which is just when a job's last background save runs.
+work once the main thread has ended, which is just when a task's last background save runs.
 """
 
 import threading
@@ -9,41 +9,41 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Self
 
-Job = Callable[[], object]
+Task = Callable[[], object]
 
 
-class Pool:
-    """Runs jobs on up to ``size`` threads. When the block ends, no job is running.
+class ThreadPool:
+    """Runs tasks on up to ``size`` threads. When the block ends, no task is running.
 
-    After the first error no further job starts, and ``submit`` or the end of the block raises it.
+    After the first error no further task starts, and ``submit`` or the end of the block raises it.
     """
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._jobs: SimpleQueue[tuple[Job, Job | None] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[tuple[Task, Task | None] | None] = SimpleQueue()
         self._threads: list[tuple[threading.Thread, threading.Event]] = []
         self._error: BaseException | None = None
 
     def __enter__(self) -> Self:
         return self
 
-    def submit(self, job: Job, always: Job | None = None) -> None:
-        """``always`` follows the job, whether that worked, failed or never started."""
+    def submit(self, task: Task, always: Task | None = None) -> None:
+        """``always`` follows the task, whether that worked, failed or never started."""
         if self._error:
             raise self._error
         if len(self._threads) < self._size:
             self._grow()
         if self._threads:
-            self._jobs.put((job, always))
+            self._tasks.put((task, always))
         else:
-            self._run(job, always)
+            self._run(task, always)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._error = self._error or error
         for _ in self._threads:
-            self._jobs.put(None)
+            self._tasks.put(None)
         while self._threads:
-            # Jobs use descriptors and memory that the caller is about to free, so not even Ctrl-C
+            # Tasks use descriptors and memory that the caller is about to free, so not even Ctrl-C
             # may end this wait. An interrupted ``join`` cannot be repeated, and an event's wait can.
             try:
                 thread, ended = self._threads[-1]
@@ -69,15 +69,15 @@ class Pool:
 
     def _work(self, ended: threading.Event) -> None:
         try:
-            while work := self._jobs.get():
+            while work := self._tasks.get():
                 self._run(*work)
         finally:
             ended.set()
 
-    def _run(self, job: Job, always: Job | None) -> None:
+    def _run(self, task: Task, always: Task | None) -> None:
         try:
             if not self._error:
-                job()
+                task()
         except BaseException as error:
             self._error = self._error or error
         if always:

@@ -15,6 +15,8 @@ from concurrent.futures import Future
 from functools import cache
 from typing import TypeVar
 
+from durabench.checkpoint.runtime.libc import LIBC
+
 _T = TypeVar("_T")
 
 WRITER_THREAD = "durabench-saver"
@@ -31,7 +33,7 @@ def heard(error: BaseException) -> None:
     _errors.pop(id(error), None)
 
 
-class HeardFuture(Future[_T]):
+class TrackedFuture(Future[_T]):
     """Is running from the start. Its error counts as heard once ``result`` has raised it."""
 
     def __init__(self) -> None:
@@ -58,8 +60,7 @@ def _at_exit() -> None:
     if _errors:
         # Python ignores what an exit handler raises, and os._exit would skip the other handlers and
         # leave files unflushed. The C library's handlers run after all that, and can set the status.
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        LIBC["__cxa_atexit"](LIBC["_exit"], ctypes.c_void_p(1), None)
         _tell()
 
 

@@ -24,7 +24,7 @@ _SLICE_BYTES = 5 << 10
 _SMALL_BYTES = 2 << 20
 
 
-class Turns:
+class GilPacer:
     """Made on the thread to make way for, and used on another."""
 
     def __init__(self) -> None:

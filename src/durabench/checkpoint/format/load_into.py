@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from durabench.checkpoint import trees
-from durabench.checkpoint.trees import Place
+from durabench.checkpoint.format import trees
+from durabench.checkpoint.format.trees import TreePath
 
 
-class Targets:
+class LoadTargets:
     """The tensors of ``into``, matched by place with those of a checkpoint."""
 
     def __init__(self, into: object, saved: object, records: Mapping[int, str]) -> None:
         """``saved`` need not have its contents. ``records`` names its storages, by identity."""
-        optimizers: set[Place] = set()
+        optimizers: set[TreePath] = set()
         for place, leaf in trees.leaves(into):
             # Passing over it would leave a model untrained with no sign.
             if hasattr(leaf, "state_dict"):
@@ -67,7 +67,7 @@ class Targets:
         return loaded
 
 
-def _check(targets: dict[Place, Tensor], sources: dict[Place, Tensor]) -> None:
+def _check(targets: dict[TreePath, Tensor], sources: dict[TreePath, Tensor]) -> None:
     problems = []
     for place, target in targets.items():
         source = sources.get(place)

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from durabench.checkpoint.memory import CHUNK_BYTES
+from durabench.checkpoint.io.memory import CHUNK_BYTES
+from durabench.checkpoint.runtime.libc import LIBC
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 _PAGE_BYTES = 4096
 _AT_EMPTY_PATH = 0x1000
@@ -43,7 +43,7 @@ class DiskFile:
     def reserve(self, size_bytes: int) -> None:
         """Writes that extend a file take turns, and a full disk is better found at the start."""
         # Not posix_fallocate, which writes to every block where the filesystem lacks the call.
-        if fallocate := getattr(_LIBC, "fallocate64", None) or getattr(_LIBC, "fallocate", None):
+        if fallocate := getattr(LIBC, "fallocate64", None) or getattr(LIBC, "fallocate", None):
             if fallocate(self._descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size_bytes)) == 0:
                 return
             code = ctypes.get_errno()
@@ -118,11 +118,11 @@ def _direct_alignment_bytes(descriptor: int) -> int:
     if not _O_DIRECT or sys.platform != "linux":
         return 0
     facts = ctypes.create_string_buffer(_STATX.size)
-    statx = getattr(_LIBC, "statx", None)
+    statx = getattr(LIBC, "statx", None)
     if statx and statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_DIOALIGN, facts) == 0:
         mask, alignment_bytes = _STATX.unpack(facts.raw)
         if mask & _STATX_DIOALIGN:
             return int(alignment_bytes)
-    if _LIBC.fstatfs(descriptor, facts) == 0 and struct.unpack_from("l", facts)[0] == _TMPFS_MAGIC:
+    if LIBC.fstatfs(descriptor, facts) == 0 and struct.unpack_from("l", facts)[0] == _TMPFS_MAGIC:
         return 0
     return _PAGE_BYTES

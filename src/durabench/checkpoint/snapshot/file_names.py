@@ -9,7 +9,7 @@ from typing import NamedTuple
 _EPOCH = "([0-9]{6}|[1-9][0-9]{6,})"
 
 
-class Staged(NamedTuple):
+class StagedFile(NamedTuple):
     """A node's file of an epoch that is saved again, while the earlier save still has the name."""
 
     node: str
@@ -18,7 +18,7 @@ class Staged(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Naming:
+class FileNames:
     directory: Path
     #: The one node, where several databases may share the directory. ``None``: it is all one job's.
     only_node: str | None = None
@@ -31,7 +31,7 @@ class Naming:
     def commit(self, epoch: int) -> Path:
         return self.directory / f"{self._prefix}{epoch:06d}.commit"
 
-    def staged(self, file: Staged) -> Path:
+    def staged(self, file: StagedFile) -> Path:
         return self.directory / f".{self.node(file.node, file.epoch).name}.{file.serial}.new"
 
     @property
@@ -50,9 +50,9 @@ class Naming:
     def written(self) -> list[int]:
         return sorted({int(match[2]) for match in self._matches(self._node_pattern)})
 
-    def all_staged(self) -> list[Staged]:
+    def all_staged(self) -> list[StagedFile]:
         matches = self._matches(rf"\.{self._node_pattern}\.([1-9][0-9]*)\.new")
-        return [Staged(match[1], int(match[2]), int(match[3])) for match in matches]
+        return [StagedFile(match[1], int(match[2]), int(match[3])) for match in matches]
 
     @property
     def _prefix(self) -> str:

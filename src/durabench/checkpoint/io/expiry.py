@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 
-class Expiry:
+class ExpiryTimer:
     """Its thread runs only while a file is waiting, and never keeps the process alive."""
 
     def __init__(self) -> None:

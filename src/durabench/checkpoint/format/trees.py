@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 #: The keys and indices that lead to a tensor.
-Place = tuple[Hashable, ...]
+TreePath = tuple[Hashable, ...]
 
 
 def leaves(
-    tree: object, place: Place = (), above: tuple[int, ...] = ()
-) -> Iterator[tuple[Place, object]]:
+    tree: object, place: TreePath = (), above: tuple[int, ...] = ()
+) -> Iterator[tuple[TreePath, object]]:
     if not isinstance(tree, Mapping | list | tuple):
         yield place, tree
     elif id(tree) not in above:
@@ -20,11 +20,11 @@ def leaves(
             yield from leaves(child, (*place, key), (*above, id(tree)))
 
 
-def tensors(tree: object) -> Iterator[tuple[Place, Tensor]]:
+def tensors(tree: object) -> Iterator[tuple[TreePath, Tensor]]:
     return ((place, leaf) for place, leaf in leaves(tree) if isinstance(leaf, Tensor))
 
 
-def replace(tree: Any, place: Place, tensor: Tensor) -> Any:
+def replace(tree: Any, place: TreePath, tensor: Tensor) -> Any:
     """The tree with that tensor in that place. Dicts and lists are changed, and tuples rebuilt."""
     if not place:
         return tensor
@@ -38,7 +38,7 @@ def replace(tree: Any, place: Place, tensor: Tensor) -> Any:
     return getattr(tree, "_make", type(tree))((*tree[:key], child, *tree[key + 1 :]))
 
 
-def name(place: Place) -> str:
+def name(place: TreePath) -> str:
     return "/".join(map(str, place)) or "the whole object"
 
 

@@ -4,9 +4,12 @@ import ctypes
 import mmap
 import sys
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
+
+from durabench.checkpoint.runtime.libc import LIBC
 
 CHUNK_BYTES = 4 << 20
 HUGE_PAGE_BYTES = 2 << 20
@@ -17,7 +20,6 @@ CPU = torch.device("cpu")
 
 _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
-_LIBC = ctypes.CDLL(None)
 
 #: The address space, by address. Slicing it costs a fraction of what a view of each tensor would.
 ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(0)).cast("B")
@@ -27,7 +29,7 @@ def round_up(number: int, unit: int) -> int:
     return number + -number % unit
 
 
-class Buffer:
+class AlignedBuffer:
     """Memory on huge pages where they can be had: the kernel pins those far faster for direct I/O."""
 
     def __init__(self, size_bytes: int) -> None:
@@ -47,18 +49,27 @@ class Buffer:
 
 
 # Fresh memory is slow to touch, so chunks are kept. A deque needs no lock, which a fork could strand.
-_spare_chunks: deque[Buffer] = deque(maxlen=12)
+_spare_chunks: deque[AlignedBuffer] = deque(maxlen=12)
 
 
-def take_chunk() -> Buffer:
+def take_chunk() -> AlignedBuffer:
     try:
         return _spare_chunks.pop()
     except IndexError:
-        return Buffer(CHUNK_BYTES)
+        return AlignedBuffer(CHUNK_BYTES)
 
 
-def return_chunk(chunk: Buffer) -> None:
+def return_chunk(chunk: AlignedBuffer) -> None:
     _spare_chunks.append(chunk)
+
+
+@contextmanager
+def borrowed_chunk() -> Iterator[AlignedBuffer]:
+    chunk = take_chunk()
+    try:
+        yield chunk
+    finally:
+        return_chunk(chunk)
 
 
 def copy(target: int, source: int, size_bytes: int) -> None:
@@ -74,7 +85,7 @@ def prefer_huge_pages(address: int, size_bytes: int) -> None:
     start = round_up(address, HUGE_PAGE_BYTES)
     length = (address + size_bytes - start) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
     if sys.platform == "linux" and length > 0:
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
+        LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
 
 
 def address_of(data: bytearray) -> int:

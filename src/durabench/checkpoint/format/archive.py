@@ -33,7 +33,7 @@ _END_LOCATOR = struct.Struct("<4sIQI")
 _END = struct.Struct("<4s4H2IH")
 
 
-class Record(NamedTuple):
+class ZipRecord(NamedTuple):
     name: bytes
     size_bytes: int
     #: In the file: of its header, of its payload, and of whatever follows its trailer.
@@ -42,27 +42,27 @@ class Record(NamedTuple):
     end: int
 
 
-def place(sizes_bytes: Iterable[tuple[bytes, int]], start: int = 0) -> list[Record]:
+def place(sizes_bytes: Iterable[tuple[bytes, int]], start: int = 0) -> list[ZipRecord]:
     records = []
     for name, size_bytes in sizes_bytes:
         wide = size_bytes >= ZIP64_FROM_BYTES
         payload = start + LOCAL_HEADER.size + len(name) + wide * len(_LOCAL_ZIP64) + _EXTRA.size
         payload += -payload % _ALIGNMENT_BYTES
         end = payload + size_bytes + (_WIDE_TRAILER if wide else _TRAILER).size
-        records.append(Record(name, size_bytes, start, payload, end))
+        records.append(ZipRecord(name, size_bytes, start, payload, end))
         start = end
     return records
 
 
-def place_storages(sizes_bytes: Sequence[int]) -> list[Record]:
+def place_storages(sizes_bytes: Sequence[int]) -> list[ZipRecord]:
     return place((b"%bdata/%d" % (FOLDER, key), size) for key, size in enumerate(sizes_bytes))
 
 
-def end_of(records: Sequence[Record]) -> int:
+def end_of(records: Sequence[ZipRecord]) -> int:
     return records[-1].end if records else 0
 
 
-def header(record: Record) -> bytes:
+def header(record: ZipRecord) -> bytes:
     name, size_bytes, start, payload, _ = record
     size, zip64 = (_WIDE, _LOCAL_ZIP64) if size_bytes >= ZIP64_FROM_BYTES else (0, b"")
     extra_bytes = payload - start - LOCAL_HEADER.size - len(name)
@@ -73,12 +73,12 @@ def header(record: Record) -> bytes:
     return fixed + name + zip64 + _EXTRA.pack(_PADDING_ID, padding_bytes) + bytes(padding_bytes)
 
 
-def trailer(record: Record, crc: int) -> bytes:
+def trailer(record: ZipRecord, crc: int) -> bytes:
     layout = _WIDE_TRAILER if record.size_bytes >= ZIP64_FROM_BYTES else _TRAILER
     return layout.pack(b"PK\x07\x08", crc, record.size_bytes, record.size_bytes)
 
 
-def directory(records: Sequence[Record], crcs: Iterable[int]) -> bytes:
+def directory(records: Sequence[ZipRecord], crcs: Iterable[int]) -> bytes:
     """All that follows the last record."""
     entries = b"".join(_entries(records, crcs))
     count, size, start = len(records), len(entries), end_of(records)
@@ -95,7 +95,7 @@ def directory(records: Sequence[Record], crcs: Iterable[int]) -> bytes:
     )
 
 
-def file_bytes(records: Sequence[Record]) -> int:
+def file_bytes(records: Sequence[ZipRecord]) -> int:
     """The size of the finished file."""
     entries_bytes = sum(
         _ENTRY.size + len(record.name) + _ENTRY_ZIP64.size * (record.end >= ZIP64_FROM_BYTES)
@@ -104,7 +104,7 @@ def file_bytes(records: Sequence[Record]) -> int:
     return end_of(records) + entries_bytes + _END_ZIP64.size + _END_LOCATOR.size + _END.size
 
 
-def _entries(records: Sequence[Record], crcs: Iterable[int]) -> Iterator[bytes]:
+def _entries(records: Sequence[ZipRecord], crcs: Iterable[int]) -> Iterator[bytes]:
     for (name, size, start, _, end), crc in zip(records, crcs, strict=True):
         zip64 = b""
         if end >= ZIP64_FROM_BYTES:

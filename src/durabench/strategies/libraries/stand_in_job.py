@@ -23,7 +23,7 @@ _LAUNCHER_VARIABLES = (
 )
 
 
-def untouched(layout: Layout) -> State:
+def placeholder_tensors(layout: Layout) -> State:
     """Tensors to load into. Fresh memory could hold an earlier step, and zeros can be real weights."""
     state = {name: torch.empty(shape, dtype=dtype) for name, (dtype, shape) in layout.items()}
     for tensor in state.values():
@@ -37,7 +37,7 @@ def forget_launcher() -> None:
         os.environ.pop(name, None)
 
 
-class Model(torch.nn.Module):
+class OneWeightModel(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
@@ -46,11 +46,11 @@ class Model(torch.nn.Module):
         return {"loss": (self.weight * sample).square().sum()}
 
 
-class Job:
+class StandInJob:
     """Holds tensors only while a save or a load is under way, so it costs no memory of its own."""
 
     def __init__(self, layout: Layout) -> None:
-        self.model = Model()
+        self.model = OneWeightModel()
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
         # A tensor's own name may have dots, or be that of a module's attribute.
         names = (name for name in layout if not name.startswith(_OPTIMIZER_PREFIX))
@@ -72,7 +72,9 @@ class Job:
     def newly_built(self) -> Iterator[None]:
         """The job as a restart finds it: a model with no step's values, and an empty optimizer."""
         self._restored = None
-        with self.holding(untouched({name: self._layout[name] for name in self._buffers})):
+        with self.holding(
+            placeholder_tensors({name: self._layout[name] for name in self._buffers})
+        ):
             yield
 
     def restored(self) -> State | None:

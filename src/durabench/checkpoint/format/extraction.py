@@ -1,0 +1,85 @@
+"""Reading a checkpoint's records in parallel, and checking each against its CRC on the way."""
+
+import errno
+import os
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from durabench.checkpoint.errors import DamagedCheckpointError
+from durabench.checkpoint.format.record_reads import RecordRead, read_all
+from durabench.checkpoint.format.zip_entries import ZipEntry, list_entries
+from durabench.checkpoint.io import memory
+from durabench.checkpoint.io.disk import DiskFile
+from durabench.checkpoint.io.memory import CHUNK_BYTES
+
+_READERS = 8
+#: What ``zipfile`` raises on bytes that make no sense.
+_NONSENSE = (zipfile.BadZipFile, ValueError, RuntimeError, EOFError, OverflowError, struct.error)
+
+
+class Extractor:
+    """The records of one open checkpoint. A save that replaces it meanwhile does not disturb it."""
+
+    def __init__(self, path: str, file: BinaryIO) -> None:
+        self.path = path
+        with self._parsing():
+            self._zip = zipfile.ZipFile(file)
+            self.entries = list_entries(self._zip, os.fstat(file.fileno()).st_size)
+        #: ``torch.serialization.set_crc32_options(False)`` leaves every one at zero.
+        self.has_crcs = any(entry.info.CRC for entry in self.entries.values())
+        self._descriptor = file.fileno()
+
+    def damage(self, what: str, tensors: tuple[str, ...] = ()) -> DamagedCheckpointError:
+        return DamagedCheckpointError(f"{self.path} is damaged: {what}.", tensors)
+
+    def read(self, name: str) -> bytes:
+        if name not in self.entries:
+            raise self.damage(f"it has no record {name}")
+        data = bytearray(self.entries[name].size_bytes)
+        if self.extract([(self.entries[name], memory.address_of(data))]):
+            raise self.damage(f"its record {name} fails its checksum")
+        return bytes(data)
+
+    def extract(self, wanted: Sequence[tuple[ZipEntry, int | None]]) -> list[ZipEntry]:
+        """Reads each record, in the file's order, to its address. Returns those that are damaged."""
+        transfers = [RecordRead(entry, address) for entry, address in wanted]
+        stored = [each for each in transfers if not each.entry.info.compress_type]
+        span_bytes = sum(each.entry.end - each.entry.start for each in stored)
+        file = DiskFile(self._descriptor)
+        with file.borrowed():
+            read_all(file, stored, _READERS if span_bytes > CHUNK_BYTES else 0)
+        for transfer in transfers:
+            if transfer.entry.info.compress_type:
+                self._inflate(transfer)
+        return [each.entry for each in transfers if not self._is_right(each)]
+
+    def _is_right(self, transfer: RecordRead) -> bool:
+        crc = transfer.crc()
+        return crc == transfer.entry.info.CRC if self.has_crcs else crc is not None
+
+    def _inflate(self, transfer: RecordRead) -> None:
+        """Torch never compresses, but it reads a checkpoint that a zip tool has repacked."""
+        with (
+            self._parsing(),
+            self._zip.open(transfer.entry.info) as member,
+            memory.borrowed_chunk() as chunk,
+        ):
+            for done in range(0, transfer.entry.size_bytes or 1, CHUNK_BYTES):
+                data = member.read(min(CHUNK_BYTES, transfer.entry.size_bytes - done))
+                chunk.view[: len(data)] = data
+                if data or not transfer.entry.size_bytes:
+                    transfer.deliver(chunk, 0, len(data), done)
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (*_NONSENSE, zlib.error, OSError) as error:
+            # A damaged offset leads to a seek before the start. Other failures are the system's.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise
+            raise self.damage(f"it is cut short, torn, or not a checkpoint ({error})") from error

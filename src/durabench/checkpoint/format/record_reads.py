@@ -1,0 +1,125 @@
+"""Reads a checkpoint's records on several threads, and computes each record's CRC on the way.
+
+Every read fills one aligned chunk of memory, as direct I/O requires. Small neighbouring records share a
+read, and a record that is longer than a chunk is read in pieces.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from durabench.checkpoint.format.archive import LOCAL_HEADER, LOCAL_SIGNATURE
+from durabench.checkpoint.format.zip_entries import ZipEntry
+from durabench.checkpoint.io import memory
+from durabench.checkpoint.io.disk import DiskFile
+from durabench.checkpoint.io.memory import CHUNK_BYTES, AlignedBuffer
+from durabench.checkpoint.runtime.pool import ThreadPool
+
+
+@dataclass(slots=True)
+class RecordRead:
+    entry: ZipEntry
+    #: Where the payload goes. With ``None`` it is only checked.
+    address: int | None
+    #: Of a record that takes several reads: where its payload is in the file, once that is known.
+    payload: int | None = None
+    #: The CRC and the length of each piece that has been read, by its place in the payload.
+    pieces: dict[int, tuple[int, int]] = field(default_factory=dict)
+
+    def deliver(self, chunk: AlignedBuffer, start: int, count: int, done: int) -> None:
+        self.pieces[done] = (crc32(chunk.view[start : start + count]), count)
+        if self.address is not None:
+            memory.copy(self.address + done, chunk.address + start, count)
+
+    def crc(self) -> int | None:
+        """``None`` unless every byte was read."""
+        crc = done = 0
+        while done < self.entry.size_bytes and done in self.pieces:
+            piece_crc, count = self.pieces[done]
+            crc = crc32_combine(crc, piece_crc, count) if done else piece_crc
+            done += count
+        return crc if self.pieces and done == self.entry.size_bytes else None
+
+
+def read_all(file: DiskFile, transfers: list[RecordRead], readers: int) -> None:
+    most_bytes = CHUNK_BYTES - 2 * file.alignment_bytes
+    # Headers first: one that was read amid the payloads would wait behind them, and starve the disk.
+    with ThreadPool(readers) as pool:
+        for transfer in transfers:
+            if transfer.entry.end - transfer.entry.start > most_bytes:
+                pool.submit(partial(_read_header, file, transfer))
+    with ThreadPool(readers) as pool:
+        for run in _runs(transfers, most_bytes):
+            if run[-1].entry.end - run[0].entry.start > most_bytes:
+                _read_in_pieces(file, run[0], pool)
+            else:
+                pool.submit(partial(_read_run, file, run))
+
+
+def _runs(transfers: list[RecordRead], most_bytes: int) -> Iterator[list[RecordRead]]:
+    """Neighbours that one read can cover. A longer record is a run by itself."""
+    run: list[RecordRead] = []
+    for transfer in transfers:
+        if run and transfer.entry.end - run[0].entry.start > most_bytes:
+            yield run
+            run = []
+        run.append(transfer)
+    if run:
+        yield run
+
+
+def _read_run(file: DiskFile, run: list[RecordRead]) -> None:
+    with memory.borrowed_chunk() as chunk:
+        base = _fill(chunk, file, run[0].entry.start, run[-1].entry.end)
+        if base is None:
+            return
+        for transfer in run:
+            if payload := _find_payload(transfer.entry, chunk, base):
+                transfer.deliver(chunk, payload - base, transfer.entry.size_bytes, 0)
+
+
+def _read_header(file: DiskFile, transfer: RecordRead) -> None:
+    entry = transfer.entry
+    with memory.borrowed_chunk() as chunk:
+        header_end = entry.start + LOCAL_HEADER.size + len(entry.info.filename.encode())
+        base = _fill(chunk, file, entry.start, header_end)
+        transfer.payload = None if base is None else _find_payload(entry, chunk, base)
+
+
+def _read_in_pieces(file: DiskFile, transfer: RecordRead, pool: ThreadPool) -> None:
+    if not (payload := transfer.payload):
+        return
+    stop = payload + transfer.entry.size_bytes
+    cuts = range(payload - payload % file.alignment_bytes + CHUNK_BYTES, stop, CHUNK_BYTES)
+    for start, end in pairwise((payload, *cuts, stop)):
+        pool.submit(partial(_read_piece, file, transfer, start, end, start - payload))
+
+
+def _read_piece(file: DiskFile, transfer: RecordRead, start: int, end: int, done: int) -> None:
+    with memory.borrowed_chunk() as chunk:
+        base = _fill(chunk, file, start, end)
+        if base is not None:
+            transfer.deliver(chunk, start - base, end - start, done)
+
+
+def _fill(chunk: AlignedBuffer, file: DiskFile, start: int, end: int) -> int | None:
+    """Reads the blocks around a range. Returns the offset of the first, unless the file ends early."""
+    base = start - start % file.alignment_bytes
+    blocks = chunk.view[: memory.round_up(end - base, file.alignment_bytes)]
+    return base if file.read(blocks, base, end - base) else None
+
+
+def _find_payload(entry: ZipEntry, chunk: AlignedBuffer, base: int) -> int | None:
+    """Its offset in the file, if the record's own header agrees with the directory."""
+    signature, *_, name_bytes, extra_bytes = LOCAL_HEADER.unpack_from(
+        chunk.view, entry.start - base
+    )
+    name_start = entry.start + LOCAL_HEADER.size
+    name = chunk.view[name_start - base : name_start - base + name_bytes]
+    encoding = "utf-8" if entry.info.flag_bits & 0x800 else "cp437"
+    payload: int = name_start + name_bytes + extra_bytes
+    agrees = signature == LOCAL_SIGNATURE and name == entry.info.orig_filename.encode(encoding)
+    return payload if agrees and payload + entry.size_bytes <= entry.end else None

@@ -1,0 +1,118 @@
+"""Writes the pickle of an ordinary tensor by hand, which is many times faster than torch's own way.
+
+The bytes make the same call that ``torch.save`` would have pickled. That call is private to torch, so
+this is the module to check when a new release of torch changes its format.
+"""
+
+import pickle
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+PROTOCOL = 2  # The only one that ``weights_only=True`` reads.
+
+
+@cache
+def storage_classes() -> dict[torch.dtype, str]:
+    """Newer dtypes have no class of storage, and are saved as bytes with the dtype beside them."""
+    return dict(torch.storage._dtype_to_storage_type_map())
+
+
+def stored_as(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype in storage_classes() else torch.uint8
+
+
+def check_loadable(
+    dtype: torch.dtype, size_bytes: int, offset: int, shape: Sequence[int], strides: Sequence[int]
+) -> None:
+    """``torch.save`` takes these and ``torch.load`` does not. Neither may replace a good file."""
+    last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if all(shape) and (last + 1) * dtype.itemsize > size_bytes:
+        problem = "is too small for it, as when its memory has been freed"
+    elif size_bytes % stored_as(dtype).itemsize:
+        problem = "is no whole number of its elements. Clone it"
+    else:
+        return
+    raise RuntimeError(
+        f"A {dtype} tensor of shape {list(shape)} could not be loaded again, so nothing was saved: "
+        f"its storage of {size_bytes} bytes {problem}."
+    )
+
+
+_TensorFacts = tuple[torch.dtype, str, int, int, tuple[int, ...], tuple[int, ...], bool]
+
+
+class TensorEmitter:
+    """Writes ``_rebuild_tensor_v2(storage, offset, shape, strides, requires_grad, OrderedDict())``."""
+
+    def __init__(self, memo_used: int) -> None:
+        self._next_slot = memo_used
+        self._recalls: dict[object, bytes] = {}
+        self._around_key: dict[_TensorFacts, tuple[bytes, bytes]] = {}
+
+    def tensor(self, identity: int, key: int, facts: _TensorFacts) -> bytes:
+        if recall := self._recalls.get(identity):
+            return recall
+        around = self._around_key.get(facts)
+        if not around:
+            around = self._spell(*facts)
+            # The first spelling defines names, and the second only recalls them.
+            self._around_key[facts] = self._spell(*facts)
+        return self._once(identity, _text(str(key)).join(around))
+
+    def _spell(
+        self,
+        dtype: torch.dtype,
+        location: str,
+        size_bytes: int,
+        offset: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        requires_grad: bool,
+    ) -> tuple[bytes, bytes]:
+        check_loadable(dtype, size_bytes, offset, shape, strides)
+        storage_class = storage_classes().get(dtype)
+        before = (
+            self._name("torch._utils", f"_rebuild_tensor_v{2 if storage_class else 3}"),
+            pickle.MARK * 2,
+            self._once("storage", _text("storage")),
+            self._name("torch", storage_class)
+            if storage_class
+            else self._name("torch.storage", "UntypedStorage"),
+        )
+        after = (
+            self._once(location, _text(location)),
+            _number(size_bytes // stored_as(dtype).itemsize) + pickle.TUPLE + pickle.BINPERSID,
+            _number(offset) + _numbers(shape) + _numbers(strides),
+            pickle.NEWTRUE if requires_grad else pickle.NEWFALSE,
+            self._name("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,
+            b"" if storage_class else self._name("torch", str(dtype).removeprefix("torch.")),
+            pickle.TUPLE + pickle.REDUCE,
+        )
+        return b"".join(before), b"".join(after)
+
+    def _name(self, module: str, name: str) -> bytes:
+        return self._once((module, name), pickle.GLOBAL + f"{module}\n{name}\n".encode())
+
+    def _once(self, thing: object, spelling: bytes) -> bytes:
+        """The spelling the first time, and after that a reference to it."""
+        if recall := self._recalls.get(thing):
+            return recall
+        slot = self._next_slot.to_bytes(4, "little")
+        self._next_slot += 1
+        self._recalls[thing] = pickle.LONG_BINGET + slot
+        return spelling + pickle.LONG_BINPUT + slot
+
+
+def _text(text: str) -> bytes:
+    data = text.encode()
+    return pickle.BINUNICODE + len(data).to_bytes(4, "little") + data
+
+
+def _number(number: int) -> bytes:
+    return pickle.dumps(number, PROTOCOL)[2:-1]
+
+
+def _numbers(numbers: tuple[int, ...]) -> bytes:
+    return pickle.MARK + b"".join(map(_number, numbers)) + pickle.TUPLE
