@@ -1,4 +1,4 @@
-"""All but the first test shrink the tensors, which changes no logic."""
+"""CheckFreq's crash test. All tests but the first use small tensors, which changes no logic."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from durabench.cli.app import build
-from durabench.commands import checkfreq as crash_test
+from durabench.commands.checkfreq import banks
 from durabench.records.errors import BadInputError
 from tests.support.small_mounts import small_tmpfs
 
@@ -23,7 +23,7 @@ def _in_a_new_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(crash_test, "_SHAPE", torch.Size((8, 1024)))
+    monkeypatch.setattr(banks, "_SHAPE", torch.Size((8, 1024)))
 
 
 def run(flags=""):
@@ -126,7 +126,7 @@ def test_damage_is_named(small, damage, cause):
 
 def test_a_reference_run_comes_before_the_seed(small, monkeypatch):
     with monkeypatch.context() as another_machine:
-        another_machine.setattr(crash_test, "_SEED", 3)
+        another_machine.setattr(banks, "_SEED", 3)
         run()
         run("--dir chk-compare")
     assert run("--check").exit_code == 0
