@@ -23,7 +23,7 @@ from tests.support.small_mounts import call_unprivileged, small_tmpfs
 
 @contextmanager
 def another_run(parent, then=lambda: None):
-    """Yields its process and its directory. It is killed when the block ends."""
+    """Start a run that holds a scratch folder, and yield its process and directory. Kill it after."""
 
     def body(channel):
         with scratch_folder(parent) as work:
@@ -200,7 +200,7 @@ def test_a_filesystem_on_a_loop_on_a_hung_fuse_mount_is_released(tmp_path):
         assert thing in lines
     assert os.listdir(parent) == []
     assert not [mount for mount in mount_table() if mount.point.is_relative_to(parent)]
-    # Its number may pass to another test at once, so it is looked for by its file's unique name.
+    # Another test may get the same device number at once, so look for the file's unique name.
     deadline_s = time.monotonic() + 10
     while disk in backing_files():
         assert time.monotonic() < deadline_s

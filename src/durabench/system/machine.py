@@ -10,22 +10,24 @@ from pathlib import Path
 import psutil
 
 from durabench.records.schema import Machine
+from durabench.system.linux.kernel_files import text_or_empty
 from durabench.system.linux.mount_table import Mount, mount_table
 
-_ALWAYS = ("durabench", "torch", "numpy", "safetensors")
-#: A cgroup's limit, its use, and the prefix of the statistics that count its descendants too.
+_ALWAYS_REPORTED = ("durabench", "torch", "numpy", "safetensors")
+#: For each kind of cgroup limit: its file, the file with the memory in use, and the prefix of those
+#: keys in ``memory.stat`` that include child cgroups.
 _CGROUP_FILES = (
     ("memory.max", "memory.current", ""),
-    # Past this one a process is throttled, which would ruin every timing.
+    # A process above this limit is throttled and not killed, but that would ruin every timing.
     ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
 def describe_machine(libraries: Iterable[str] = ()) -> Machine:
-    """``libraries`` are distribution names. Those that are not installed are left out."""
+    """Describe this machine, with the versions of those of the named packages that are installed."""
     versions = {"python": platform.python_version()}
-    for name in (*_ALWAYS, *libraries):
+    for name in (*_ALWAYS_REPORTED, *libraries):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     settings = sorted(Path("/proc/sys/vm").glob("dirty_*"))
@@ -35,36 +37,40 @@ def describe_machine(libraries: Iterable[str] = ()) -> Machine:
         cpu=_cpu(),
         cores=_cores(),
         memory_bytes=min([psutil.virtual_memory().total, *(limit for limit, _ in _own_limits())]),
-        dirty_pages={path.name: value for path in settings if (value := _text(path))},
+        dirty_pages={path.name: value for path in settings if (value := text_or_empty(path))},
         libraries=versions,
     )
 
 
 def available_memory_bytes() -> int:
-    """What can be allocated without swapping or meeting a cgroup's limit. Cache counts as free."""
+    """Return how much can be allocated without swapping or hitting a cgroup limit, counting cache."""
     headroom = (max(limit - used, 0) for limit, used in _own_limits())
     return min([psutil.virtual_memory().available, *headroom])
 
 
 def _own_limits() -> Iterator[tuple[int, int]]:
-    return cgroup_limits(_text(Path("/proc/self/cgroup")), mount_table())
+    return cgroup_limits(text_or_empty(Path("/proc/self/cgroup")), mount_table())
 
 
 def cgroup_limits(membership: str, mounts: list[Mount]) -> Iterator[tuple[int, int]]:
-    """Each memory limit above a process, with the bytes in use under it that cannot be reclaimed."""
+    """Yield each memory limit on a process, with the bytes under it that cannot be reclaimed.
+
+    ``membership`` is the text of the process's ``/proc/PID/cgroup``.
+    """
     for folder in _cgroup_folders(membership, mounts):
         for limit_file, usage_file, prefix in _CGROUP_FILES:
-            limit, usage = _text(folder / limit_file), _text(folder / usage_file)
+            limit, usage = text_or_empty(folder / limit_file), text_or_empty(folder / usage_file)
             if limit.isdigit() and usage.isdigit():
-                lines = _text(folder / "memory.stat").splitlines()
+                lines = text_or_empty(folder / "memory.stat").splitlines()
                 statistics = dict(line.split()[:2] for line in lines if " " in line)
-                # Not the total of the cache, which holds tmpfs files: those cannot be dropped.
+                # The total for the cache would include tmpfs files, which cannot be dropped.
                 reclaimable = ("active_file", "inactive_file", "slab_reclaimable")
                 cache_bytes = sum(int(statistics.get(prefix + key, 0)) for key in reclaimable)
                 yield int(limit), max(int(usage) - cache_bytes, 0)
 
 
 def _cgroup_folders(membership: str, mounts: list[Mount]) -> Iterator[Path]:
+    """Yield the folders of a process's memory cgroup and of its ancestors, in version 1 or 2."""
     for line in membership.splitlines():
         _, controllers, name = line.split(":", 2)
         for mount in mounts:
@@ -73,14 +79,14 @@ def _cgroup_folders(membership: str, mounts: list[Mount]) -> Iterator[Path]:
                 continue
             if controllers and not version_1:
                 continue
-            # A container may see only its own branch, under a name that does not match.
+            # In a container the mount may show only the process's own cgroup, under another name.
             inside = Path(name).is_relative_to(mount.root) and ".." not in Path(name).parts
             own = Path(name).relative_to(mount.root) if inside else Path()
             yield from (mount.point / folder for folder in (own, *own.parents))
 
 
 def _cpu() -> str:
-    for line in _text(Path("/proc/cpuinfo")).splitlines():
+    for line in text_or_empty(Path("/proc/cpuinfo")).splitlines():
         key, _, value = line.partition(":")
         if key.strip() == "model name":
             return value.strip()
@@ -91,10 +97,3 @@ def _cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 0
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

@@ -23,7 +23,7 @@ _OPERATIONS = [
 
 
 class Sequence:
-    """Prints a line after each operation. Its "verdict" carries the directory that it was shown."""
+    """A subject that prints a line after each operation. Its judgement lists the files it saw."""
 
     timeout_s = 30.0
 

@@ -1,4 +1,8 @@
-"""Flushes and evicts our own files, and no others: the host's caches are not ours to drop."""
+"""Flushes the files under one directory, and drops them from the page cache.
+
+A timed load must read from the storage and not from memory. Dropping all of the host's caches would
+disturb other programs, so only durabench's own files are evicted, one by one.
+"""
 
 import ctypes
 import errno
@@ -20,15 +24,17 @@ LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 LIBC.mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+#: The errors by which a filesystem says that it has no flush for a file, or none for a directory.
 _NO_SUCH_FLUSH = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
 _NO_DIRECTORY_FLUSH = _NO_SUCH_FLUSH | {errno.EBADF, errno.EACCES, errno.EPERM}
 _EVICTION_PAUSES_S = (0, 0.01, 0.1)
-#: Their real cache is one that neither fadvise nor mincore reaches.
+_STAT_BLOCK_BYTES = 512
+#: These filesystems keep data in memory of their own, which fadvise cannot drop nor mincore see.
 _OWN_CACHE = {"zfs", "gpfs", "tmpfs", "ramfs"}
 
 
 def _entries(directory: str | Path) -> Iterator[tuple[str, os.stat_result]]:
-    """All that is under ``directory``, contents before their folder, less what vanishes meanwhile."""
+    """Yield every path under ``directory``, children first. Skip any that is deleted meanwhile."""
     try:
         with os.scandir(directory) as listing:
             entries = list(listing)
@@ -45,7 +51,10 @@ def _entries(directory: str | Path) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def flush_tree(directory: Path) -> None:
-    """Makes ``directory`` and all under it durable. A flush that fails is raised, never retried."""
+    """Make ``directory`` and everything under it durable.
+
+    A failed flush raises and is never retried, since a retry can succeed although the data is lost.
+    """
     for path, status in _entries(directory):
         if stat.S_ISREG(status.st_mode):
             _flush_path(path, tolerated=_NO_SUCH_FLUSH)
@@ -55,7 +64,7 @@ def flush_tree(directory: Path) -> None:
 
 
 def _flush_path(path: str | Path, tolerated: set[int]) -> None:
-    """``tolerated`` are the answers of a target that has no such flush to offer."""
+    """Flush a file or directory if it still exists, and ignore the errnos in ``tolerated``."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
@@ -70,12 +79,15 @@ def _flush_path(path: str | Path, tolerated: set[int]) -> None:
 
 
 def evict_tree(directory: Path) -> bool:
-    """Whether no page of any file under ``directory`` is in the cache any more. Flush them first."""
+    """Drop the files under ``directory`` from the page cache, and return whether every page went.
+
+    Flush the files first, because the kernel does not drop dirty pages.
+    """
     mount = mount_of(directory)
     if sys.platform != "linux" or (mount and mount.filesystem in _OWN_CACHE):
         return False
     files = [path for path, status in _entries(directory) if stat.S_ISREG(status.st_mode)]
-    # A page under read-ahead or write-back stays the first time.
+    # A page that is being read ahead or written back cannot be dropped yet, so try a few times.
     for pause_s in _EVICTION_PAUSES_S:
         time.sleep(pause_s)
         files = [path for path in files if not _evict(path)]
@@ -94,7 +106,7 @@ def _evict(path: str) -> bool:
 
 
 def cached_pages(descriptor: int) -> int | None:
-    """How many of a file's pages are in memory, or ``None`` if the filesystem will not say."""
+    """Return how many of a file's pages are in memory, or ``None`` if the filesystem will not say."""
     size_bytes = os.fstat(descriptor).st_size
     if not size_bytes:
         return 0
@@ -111,12 +123,12 @@ def cached_pages(descriptor: int) -> int | None:
 
 
 def disk_usage_bytes(directory: Path) -> int:
-    """The blocks that the files under ``directory`` hold. One with several names counts once."""
+    """Return the disk space that the files under ``directory`` take. Hard links count once."""
     by_file: dict[tuple[int, int] | str, int] = {}
     with suppress(OSError):
         for path, status in _entries(directory):
             if not stat.S_ISDIR(status.st_mode):
-                # By inode even with one link: a file renamed during the walk is seen twice.
+                # Even a file with one link is seen twice if it is renamed during the walk.
                 key = (status.st_dev, status.st_ino) if status.st_ino else path
-                by_file[key] = status.st_blocks * 512
+                by_file[key] = status.st_blocks * _STAT_BLOCK_BYTES
     return sum(by_file.values())

@@ -1,4 +1,8 @@
-"""What is mounted where, read without touching any mount: a dead one would hang whoever asked it."""
+"""Lists what is mounted where.
+
+The list comes from the kernel's table, with no call on the mounts themselves, because any call on a
+mount whose server has died can hang.
+"""
 
 import os
 import re
@@ -8,17 +12,20 @@ from pathlib import Path
 
 import psutil
 
+#: The kernel writes a space or a line break in a path as a backslash and three octal digits.
 _ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 
 @dataclass(frozen=True)
 class Mount:
+    """One line of the system's table of mounts."""
+
     point: Path
     filesystem: str
     source: str
-    #: Those of the mount, then those of the superblock.
+    #: The mount's own options, followed by those of its filesystem.
     options: tuple[str, ...]
-    #: ``major:minor``; empty away from Linux.
+    #: ``major:minor``. It is empty on systems other than Linux.
     device_number: str = ""
     #: The folder of the filesystem that shows at ``point``.
     root: Path = Path("/")
@@ -29,21 +36,23 @@ class Mount:
 
 
 def parse_mountinfo(text: bytes) -> list[Mount]:
+    """Parse the contents of ``/proc/PID/mountinfo``."""
     mounts = []
     for line in text.split(b"\n"):
         if not line:
             continue
-        fields = line.split(b" ")
-        filesystem, source, shared = fields[fields.index(b"-", 6) + 1 :][:3]
-        options = [_unescaped(option) for option in (fields[5] + b"," + shared).split(b",")]
+        _, _, device_number, root, point, own_options, *rest = line.split(b" ")
+        # Any number of optional fields come next, and a dash ends them.
+        filesystem, source, shared_options, *_ = rest[rest.index(b"-") + 1 :]
+        options = map(_unescaped, (own_options + b"," + shared_options).split(b","))
         mounts.append(
             Mount(
-                point=Path(_unescaped(fields[4])),
+                point=Path(_unescaped(point)),
                 filesystem=_unescaped(filesystem),
                 source=_unescaped(source),
                 options=tuple(dict.fromkeys(options)),
-                device_number=fields[2].decode(),
-                root=Path(_unescaped(fields[3])),
+                device_number=device_number.decode(),
+                root=Path(_unescaped(root)),
             )
         )
     return mounts
@@ -54,7 +63,7 @@ def _unescaped(field: bytes) -> str:
 
 
 def mount_table() -> list[Mount]:
-    """Oldest first."""
+    """Return the mounts that this process can see, oldest first."""
     if sys.platform == "linux":
         try:
             return parse_mountinfo(Path("/proc/self/mountinfo").read_bytes())
@@ -67,12 +76,12 @@ def mount_table() -> list[Mount]:
 
 
 def mount_of(path: Path) -> Mount | None:
-    """The mount that holds ``path``."""
+    """Return the mount that holds ``path``."""
     path = path.resolve()
     above = [mount for mount in mount_table() if path.is_relative_to(mount.point)]
     device = path.stat().st_dev
-    # A later mount can hide a deeper one, which the device number gives away. btrfs subvolumes
-    # and overlays report numbers that no mount has.
+    # A later mount can hide a deeper one, so prefer the mounts with the path's device number. There
+    # may be none: btrfs subvolumes and overlays report numbers that no mount has.
     number = f"{os.major(device)}:{os.minor(device)}"
     candidates = [mount for mount in above if mount.device_number == number] or above
     return max(reversed(candidates), key=lambda mount: len(mount.point.parts), default=None)

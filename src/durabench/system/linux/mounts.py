@@ -1,4 +1,7 @@
-"""Mounts through the kernel's own calls: no process to start, and a refusal comes with its reason."""
+"""Mounts and unmounts filesystems with the kernel's own system calls.
+
+This is faster than starting ``mount`` for every crash state, and a refusal comes with its reason.
+"""
 
 import ctypes
 import errno
@@ -11,21 +14,28 @@ from pathlib import Path
 from durabench.system.linux.libc import AT_FDCWD, LIBC, checked
 from durabench.system.processes.children import uninterrupted
 
-# The same numbers on every architecture.
+#: Flags for ``try_unmount``: abort the requests in flight, or unmount once the last user has gone.
+FORCE, DETACH = 1, 2
+
+# These system calls have the same numbers on every architecture.
 _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = 429, 430, 431, 432
 _SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
 _CLOSE_ON_EXEC, _FROM_DESCRIPTOR = 1, 4
-_DETACH, _NO_FOLLOW = 2, 8
+_NO_FOLLOW = 8
 _NEW_MOUNT_NAMESPACE = 0x20000
-_RECURSIVE_SLAVE = 0x4000 | 0x80000
-#: Options of the mount, which the filesystem never sees.
+_RECURSIVE, _SLAVE = 0x4000, 0x80000
+#: Options that belong to the mount and not to the filesystem, with their ``MOUNT_ATTR_*`` bits.
 _ATTRIBUTES = {"nosuid": 2, "nodev": 4, "noexec": 8, "noatime": 0x10, "strictatime": 0x20}
 _ATTRIBUTES |= {"nodiratime": 0x80, "defaults": 0, "relatime": 0, "atime": 0, "exec": 0}
-_BUSY_WAIT_S = 2.0
+_BUSY_WAIT_S, _BUSY_POLL_S = 2.0, 0.01
+_MESSAGE_BYTES = 8192
+#: The kernel starts each error message on a filesystem context with this.
+_ERROR_PREFIX = "e "
+_QUOTED_LOG_LINES = 2
 
 
 class MountError(OSError):
-    """``strerror`` holds the kernel's own words, where it had any."""
+    """The kernel refused a mount. ``strerror`` holds its explanation, if it gave one."""
 
 
 @contextmanager
@@ -44,7 +54,10 @@ def mounted(
     point: Path,
     before_attach: Callable[[int], None] | None = None,
 ) -> Iterator[Path]:
-    """``before_attach`` is given the root's descriptor while the mount does not yet have a path."""
+    """Mount a filesystem at ``point`` until the block ends. Raises ``MountError`` if it is refused.
+
+    ``before_attach`` is called with a descriptor for the filesystem's root, before that has a path.
+    """
     with ExitStack() as cleanup:
         with _closed(_create(kind, source, options)) as root:
             if before_attach:
@@ -57,6 +70,7 @@ def mounted(
 
 
 def _create(kind: str, source: str, options: Sequence[str]) -> int:
+    """Make a mount that is not attached anywhere yet, and return a descriptor for its root."""
     attributes = sum(_ATTRIBUTES.get(option, 0) for option in set(options))
     settings = [f"source={source}", *(option for option in options if option not in _ATTRIBUTES)]
     with (
@@ -71,20 +85,27 @@ def _create(kind: str, source: str, options: Sequence[str]) -> int:
             checked(LIBC.syscall(_FSCONFIG, context, _CREATE, None, None, 0))
             return checked(LIBC.syscall(_FSMOUNT, context, _CLOSE_ON_EXEC, attributes))
         except OSError as error:
-            said = [line[2:].strip() for line in _messages(context) if line.startswith("e ")]
-            reason = "; ".join(said or logged()[-2:]) or error.strerror
+            errors = [
+                line.removeprefix(_ERROR_PREFIX).strip()
+                for line in _messages(context)
+                if line.startswith(_ERROR_PREFIX)
+            ]
+            reason = "; ".join(errors or logged()[-_QUOTED_LOG_LINES:]) or error.strerror
             raise MountError(error.errno, reason) from None
 
 
 def _messages(descriptor: int) -> Iterator[str]:
     with suppress(OSError):
-        while message := os.read(descriptor, 8192):
+        while message := os.read(descriptor, _MESSAGE_BYTES):
             yield message.decode(errors="replace")
 
 
 @contextmanager
 def _kernel_log(device: str) -> Iterator[Callable[[], list[str]]]:
-    """What the kernel logs about ``device`` from now on. Many refusals are explained only there."""
+    """Yield a function that returns what the kernel has since logged about ``device``.
+
+    Many refusals to mount are explained only in that log.
+    """
     try:
         log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
@@ -101,28 +122,33 @@ def _kernel_log(device: str) -> Iterator[Callable[[], list[str]]]:
         yield lines
 
 
+def try_unmount(point: Path, flags: int = 0) -> bool:
+    """Unmount ``point`` without following a symlink, and return whether that worked."""
+    return not LIBC.umount2(os.fsencode(point), flags | _NO_FOLLOW)
+
+
 def _unmount(point: Path) -> None:
-    """One that stays busy is detached, and goes with its last user."""
+    """Unmount ``point``. If it stays busy, detach it, so that it goes when its last user does."""
     deadline_s = time.monotonic() + _BUSY_WAIT_S
     with uninterrupted():
-        while LIBC.umount2(os.fsencode(point), _NO_FOLLOW):
+        while not try_unmount(point):
             if ctypes.get_errno() != errno.EBUSY or time.monotonic() > deadline_s:
-                LIBC.umount2(os.fsencode(point), _DETACH | _NO_FOLLOW)
+                try_unmount(point, DETACH)
                 return
-            time.sleep(0.01)
+            time.sleep(_BUSY_POLL_S)
 
 
 def keep_mounts_private() -> None:
-    """This process's later mounts are hidden from others, and go when it does, even by SIGKILL."""
+    """Enter a new mount namespace, so that later mounts are hidden and go even after a SIGKILL."""
     checked(LIBC.unshare(_NEW_MOUNT_NAMESPACE))
-    checked(LIBC.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE_SLAVE), None))
+    checked(LIBC.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE | _SLAVE), None))
 
 
 def write_back(descriptor: int) -> None:
-    """Writes out all that is dirty on this one filesystem, and commits it."""
+    """Write out and commit all that is dirty on the one filesystem that holds this open file."""
     checked(LIBC.syncfs(descriptor))
 
 
 def probe(kind: str) -> None:
-    """Raises ``OSError`` unless this process may mount, and the kernel has this filesystem."""
+    """Raise ``OSError`` unless this process may mount and the kernel has this filesystem."""
     os.close(checked(LIBC.syscall(_FSOPEN, kind.encode(), _CLOSE_ON_EXEC)))

@@ -1,4 +1,8 @@
-"""Forked children that are the ranks of one ``torch.distributed`` process group."""
+"""Runs code under test as the ranks of one ``torch.distributed`` job, in children on this host.
+
+The parent stays outside the job, so it can kill every rank and then judge what they left. For the
+processes of durabench itself that time a run side by side, see ``teams``.
+"""
 
 import os
 import sys
@@ -19,29 +23,37 @@ _POLL_S = 0.05
 
 
 def join_group(store: dist.Store, rank: int, ranks: int, timeout_s: float, local: bool) -> None:
-    """Call it in a child: a process group has threads, so a process that has one must not fork."""
+    """Make this process one rank of a gloo process group. ``local`` means that all share this host.
+
+    Call it only in a child. A process group starts threads, after which forking is unsafe.
+    """
     if local:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        # The ranks share the cores, and OpenMP's idle workers would spin on them.
+        # The ranks share the cores, and one rank's idle OpenMP threads would spin on another's.
         torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
     timeout = timedelta(seconds=timeout_s)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
 
 
 def barrier() -> None:
-    """Waits for the other ranks, if there are any."""
+    """Wait for the other ranks, if there are any."""
     if dist.is_available() and dist.is_initialized():
         dist.barrier()
 
 
 @contextmanager
 def local_store() -> Iterator[Callable[[], dist.Store]]:
-    """Opens a store that our descendants share. Its file has no name, so a kill leaves nothing."""
+    """Yield a function that opens one key-value store, in this process or in any forked from it.
+
+    The store's file has no name, so even a killed run leaves nothing behind.
+    """
     with tempfile.TemporaryFile() as file:
         yield lambda: dist.FileStore(f"/proc/self/fd/{file.fileno()}", -1)
 
 
-class Group:
+class ForkedRanks:
+    """A parent's handle on the children that it forked as ranks. The parent is not a rank itself."""
+
     def __init__(self, children: list[Child]) -> None:
         self._children = children
 
@@ -50,7 +62,10 @@ class Group:
             child.channel.send(message)
 
     def receive(self, timeout_s: float, grace_s: float = 0) -> list[Any]:
-        """A message from each rank. After a failure the others get ``grace_s`` to go on."""
+        """Return the next message from each rank, or raise the earliest failure as ``ChildError``.
+
+        Once a rank has failed, the others may run on for ``grace_s`` before that error is raised.
+        """
         if len(self._children) == 1:
             return [self._children[0].receive(timeout_s)]
         messages: dict[int, Any] = {}
@@ -77,8 +92,8 @@ class Group:
 @contextmanager
 def forked_group(
     ranks: int, body: Callable[[Channel, int], object], timeout_s: float
-) -> Iterator[Group]:
-    """Runs ``body`` as each rank, on this host. A lone rank gets no process group."""
+) -> Iterator[ForkedRanks]:
+    """Run ``body`` in one child for each rank. A single rank gets no process group."""
     with ExitStack() as stack:
         open_store = stack.enter_context(local_store()) if ranks > 1 else None
 
@@ -87,15 +102,17 @@ def forked_group(
                 join_group(open_store(), rank, ranks, timeout_s, local=True)
             body(channel, rank)
 
-        yield Group([stack.enter_context(forked(partial(member, rank=r))) for r in range(ranks)])
+        yield ForkedRanks(
+            [stack.enter_context(forked(partial(member, rank=r))) for r in range(ranks)]
+        )
 
 
 def call_group(ranks: int, function: Callable[[int], Any], timeout_s: float) -> list[Any]:
-    """What ``function`` returns as each rank, or a ``ChildError``."""
+    """Call ``function`` as each rank and return the results, or raise ``ChildError``."""
 
     def body(channel: Channel, rank: int) -> None:
         result = function(rank)
-        # One that left early would take its connections from under the others.
+        # A rank that exited early would close connections that the others are still using.
         barrier()
         channel.send(result)
 

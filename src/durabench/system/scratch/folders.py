@@ -1,4 +1,9 @@
-"""The folders that durabench writes in, and how they go away again."""
+"""Makes the scratch folders in which durabench writes, and removes them again.
+
+A scratch folder is named ``.durabench-*``, and holds an owner file and a ``work`` directory. It is
+removed on success, on an error, on Ctrl-C and on SIGTERM. After a SIGKILL, ``clear_leftovers`` removes it
+in a later run, once the owner file shows that its run has ended.
+"""
 
 import errno
 import os
@@ -20,7 +25,7 @@ _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """An empty, resolved directory under ``parent``, which is gone once the block ends."""
+    """Yield the resolved path of a new, empty directory under ``parent``, and remove it afterwards."""
     cleanup = ExitStack()
     try:
         with uninterrupted():
@@ -34,9 +39,10 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
 def _make(parent: Path, cleanup: ExitStack) -> Path:
     try:
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent.resolve()))
-        # Undone in reverse. The mark goes last, so that a clean-up cut short is finished by the
-        # next run, and closed, because NFS keeps an open file under another name.
-        cleanup.callback(_undo, _remove_mark, folder, os.getpid())
+        # These are undone in reverse order. The owner file is removed last, so that the next run can
+        # finish an interrupted clean-up. It is closed before that, because NFS keeps a deleted file
+        # that is still open under another name.
+        cleanup.callback(_undo, _remove_owner_file_and_folder, folder, os.getpid())
         cleanup.enter_context(owned(folder))
         cleanup.callback(_undo, _empty, folder, os.getpid())
         (folder / "work").mkdir()
@@ -46,7 +52,7 @@ def _make(parent: Path, cleanup: ExitStack) -> Path:
 
 
 def unwritable(directory: Path, error: OSError) -> str:
-    """Why nothing can be written in ``directory``, and the way out."""
+    """Return a message that says why nothing can be written in ``directory``, and what to do."""
     cause, remedy = {
         errno.ENOENT: ("does not exist", "Create it"),
         errno.ENOTDIR: ("is not a directory", "Name the directory that holds it"),
@@ -58,14 +64,18 @@ def unwritable(directory: Path, error: OSError) -> str:
     return f"{str(directory)!r} {cause}. {remedy}, or choose another directory."
 
 
-def _undo(step: Callable[[Path], object], folder: Path, maker: int) -> None:
-    """Never in a forked child, and never hiding the error that ended the run."""
+def _undo(action: Callable[[Path], object], folder: Path, maker: int) -> None:
+    """Run a clean-up action, but only in the process that made the folder and not in a fork of it.
+
+    Its own failure is ignored, so that it cannot hide the error that ended the run.
+    """
     if os.getpid() == maker:
         with suppress(OSError):
-            step(folder)
+            action(folder)
 
 
 def _empty(folder: Path) -> list[str]:
+    """Remove all but the owner file, and describe the mounts and devices that were released."""
     released = release_under(folder)
     for name in os.listdir(folder):
         if name != OWNER_FILE:
@@ -73,14 +83,14 @@ def _empty(folder: Path) -> list[str]:
     return released
 
 
-def _remove_mark(folder: Path) -> None:
+def _remove_owner_file_and_folder(folder: Path) -> None:
     if set(os.listdir(folder)) <= {OWNER_FILE}:
         (folder / OWNER_FILE).unlink(missing_ok=True)
     folder.rmdir()
 
 
 def clear_leftovers(parent: Path) -> list[str]:
-    """Removes what killed runs left in ``parent``, and returns a line on each thing."""
+    """Remove what killed runs left in ``parent``, and return a line about each thing removed."""
     try:
         parent = parent.resolve()
         names = sorted(name for name in os.listdir(parent) if name.startswith(_PREFIX))
@@ -95,7 +105,7 @@ def clear_leftovers(parent: Path) -> list[str]:
                 lines += [
                     f"Released the {thing}, left by a killed run." for thing in _empty(folder)
                 ]
-                _remove_mark(folder)
+                _remove_owner_file_and_folder(folder)
             lines.append(f"Removed {folder}, left by a killed run.")
         except FileNotFoundError:
             continue  # Another run got there first.
@@ -108,9 +118,9 @@ def clear_leftovers(parent: Path) -> list[str]:
 
 
 def remove_tree(path: Path) -> None:
-    """Removes ``path`` if it is there, whatever its permissions. Follows no link, enters no mount.
+    """Remove ``path`` if it exists, whatever its permissions, never entering a symlink or a mount.
 
-    What cannot be removed raises an ``OSError``, once all the rest is gone.
+    If something cannot be removed, all the rest is removed first, and then ``OSError`` is raised.
     """
     path = path.parent.resolve() / path.name
     mount_points = {mount.point for mount in mount_table()}
@@ -123,7 +133,10 @@ def remove_tree(path: Path) -> None:
 def _remove(
     name: str, parent: int | None, path: Path, mount_points: set[Path], errors: list[OSError]
 ) -> None:
-    """Goes by descriptor, so that a folder swapped for a link meanwhile leads nowhere else."""
+    """Remove ``name`` from the open directory ``parent``, and collect any failures in ``errors``.
+
+    It works through descriptors, so swapping a folder for a symlink meanwhile cannot redirect it.
+    """
     try:
         if path in mount_points:
             raise OSError(errno.EBUSY, "Something is mounted on it", str(path))

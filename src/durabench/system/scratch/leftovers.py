@@ -1,4 +1,4 @@
-"""Lets go of the mounts and loop devices that a dead run left under its folder."""
+"""Releases the mounts and loop devices that a run left under its scratch folder."""
 
 import fcntl
 import os
@@ -8,26 +8,34 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from durabench.system.linux.libc import LIBC
+from durabench.system.linux.loops import backing_file
 from durabench.system.linux.mount_table import Mount, mount_table
+from durabench.system.linux.mounts import DETACH, FORCE, try_unmount
 
-_MNT_FORCE, _MNT_DETACH, _UMOUNT_NOFOLLOW = 1, 2, 8
 _LOOP_CLR_FD = 0x4C01
+#: Inside the kernel, a device number has the minor number in this many low bits.
+_MINOR_BITS = 20
 _UNMOUNT_WAIT_S = 30
 
 
 def release_under(folder: Path) -> list[str]:
-    """Returns what was released, in words. ``folder`` is resolved, and must be one that we made."""
+    """Release every mount and loop device under ``folder``, and return a description of each.
+
+    ``folder`` must be a resolved path to a folder that durabench made.
+    """
     if sys.platform != "linux":
         return []
     table = mount_table()
     mounts = _under(folder, table)
     elsewhere = {mount.device_number for mount in table if mount not in mounts}
     with ExitStack() as held:
-        # Claimed before any unmount, which takes the path out of a backing file's name.
-        loops = [device for device in _loops_under(folder) if _claim(device, folder, held)]
-        # Aborted early, or letting go of what is stored on one would wait for it for ever.
-        # One that is mounted elsewhere too is somebody else's, and is only unmounted here.
+        # Loop devices come first. Once the mount that holds a device's file is gone, the kernel no
+        # longer reports that file's full path.
+        loops = [
+            device for device in _loops_under(folder) if _detach_when_unused(device, folder, held)
+        ]
+        # FUSE connections are aborted next, or unmounting an image stored on a dead one would hang.
+        # One that is also mounted outside the folder belongs to someone else, and is not aborted.
         for mount in mounts:
             if mount.is_fuse and mount.device_number not in elsewhere:
                 _abort(mount)
@@ -41,7 +49,10 @@ def _under(folder: Path, table: list[Mount]) -> list[Mount]:
 
 
 def _unmount_all(folder: Path) -> list[Mount]:
-    """Those that stay. One mount can hide another, so it goes round while that helps."""
+    """Unmount everything under ``folder``, and return the mounts that remain.
+
+    One mount can hide another, so this repeats for as long as it makes progress.
+    """
     mounts = _under(folder, mount_table())
     while True:
         for mount in sorted(mounts, key=lambda mount: -len(mount.point.parts)):
@@ -53,16 +64,18 @@ def _unmount_all(folder: Path) -> list[Mount]:
 
 
 def _abort(mount: Mount) -> None:
+    """Make every request to a FUSE mount fail at once, so that nothing waits for its server."""
     major, minor = map(int, mount.device_number.split(":"))
     try:
-        Path(f"/sys/fs/fuse/connections/{major << 20 | minor}/abort").write_text("1")
+        Path(f"/sys/fs/fuse/connections/{major << _MINOR_BITS | minor}/abort").write_text("1")
     except OSError:
         # The control filesystem is not mounted. A forced unmount aborts too, even if it then fails.
-        LIBC.umount2(os.fsencode(mount.point), _MNT_FORCE | _UMOUNT_NOFOLLOW)
+        try_unmount(mount.point, FORCE)
 
 
 def _unmount(mount: Mount) -> None:
-    if LIBC.umount2(os.fsencode(mount.point), _MNT_DETACH | _UMOUNT_NOFOLLOW) == 0:
+    """Detach a mount. Without root, only ``fusermount`` can do that, and only for FUSE."""
+    if try_unmount(mount.point, DETACH):
         return
     if mount.is_fuse and (tool := shutil.which("fusermount3") or shutil.which("fusermount")):
         with suppress(subprocess.TimeoutExpired):
@@ -77,18 +90,20 @@ def _loops_under(folder: Path) -> list[Path]:
 
 def _is_backed_under(device: Path, folder: Path) -> bool:
     try:
-        backing = Path("/sys/block", device.name, "loop/backing_file").read_bytes()
+        return backing_file(device).is_relative_to(folder)
     except OSError:
         return False
-    return Path(os.fsdecode(backing.removesuffix(b"\n"))).is_relative_to(folder)
 
 
-def _claim(device: Path, folder: Path, held: ExitStack) -> bool:
-    """Marks it to be detached when its last user goes, and holds it open until ``held`` ends."""
+def _detach_when_unused(device: Path, folder: Path, held: ExitStack) -> bool:
+    """Mark a loop device to be detached when its last user goes, and return whether that worked.
+
+    The device stays open until ``held`` ends.
+    """
     try:
         descriptor = os.open(device, os.O_RDONLY)
         held.callback(os.close, descriptor)
-        # Asked again now that it is open, and so cannot pass to another program.
+        # Check again: only now that the device is open can no other program be given it.
         if not _is_backed_under(device, folder):
             return False
         fcntl.ioctl(descriptor, _LOOP_CLR_FD)
