@@ -1,4 +1,7 @@
-"""The measurements behind the library's targets. Each runs its contenders in turn, round by round."""
+"""The measurements behind the library's speed targets.
+
+Each runs the things that it compares, called contenders, one after another in every round.
+"""
 
 import json
 import mmap
@@ -27,7 +30,11 @@ _LIMIT_S = 600
 
 
 def interleaved(contenders, rounds, retired=lambda first_round: ()):
-    """Each contender's samples, after a round that does not count. The order turns every round."""
+    """Return each contender's samples. The order of the contenders rotates every round.
+
+    A first round warms up and does not count. ``retired`` is given its results, and names
+    contenders to leave out.
+    """
     first_round = {name: contender() for name, contender in contenders.items()}
     samples = {name: [] for name in contenders if name not in retired(first_round)}
     names = list(samples)
@@ -39,7 +46,10 @@ def interleaved(contenders, rounds, retired=lambda first_round: ()):
 
 
 def _far_from_best(first_round):
-    """Only the best library counts, and with tiny tensors the worst would take minutes."""
+    """Name the libraries that are far slower than the best.
+
+    Only the best library is compared with, and with tiny tensors the slowest would take minutes.
+    """
     best_s = min(first_round[name] for name in LIBRARIES)
     return [name for name in LIBRARIES if first_round[name] > 4 * best_s]
 
@@ -48,16 +58,17 @@ def seconds(action):
     start_s = time.perf_counter()
     result = action()
     elapsed_s = time.perf_counter() - start_s
-    # Only now, so that freeing a loaded state is no part of loading it.
+    # Free the result only now, so that freeing a loaded state is not timed.
     del result
     return elapsed_s
 
 
 def warm_free_memory(size_bytes):
-    """Touches and frees as much memory as a contender is about to need.
+    """Touch and free as much memory as a contender is about to need.
 
-    A virtual machine may hand idle memory back to its host, and is then slow to touch it again. That
-    would hold back whichever contender came after a pause, and those that use the page cache most.
+    A virtual machine may hand idle memory back to its host, and is then slow to touch it again.
+    That would slow whichever contender came after a pause, and above all those that use the page
+    cache.
     """
     with mmap.mmap(-1, size_bytes + (128 << 20), flags=mmap.MAP_PRIVATE) as pages:
         with suppress(AttributeError, OSError):
@@ -77,7 +88,10 @@ def _empty(folder):
 
 
 def _fio_s(folder, size_bytes, environment):
-    """By fio's own clock, which leaves out its start and its allocation of the file."""
+    """Return fio's time to write so many bytes, by its own clock.
+
+    That leaves out fio's start and its allocation of the file.
+    """
     _empty(folder)
     blocks = max(1, round(size_bytes / _FIO_BLOCK_BYTES))
     options = f"--bs={_FIO_BLOCK_BYTES} --size={blocks * _FIO_BLOCK_BYTES} --output-format=json"
@@ -94,7 +108,7 @@ def _dcp_save(state, folder):
 
 
 def save_seconds(state, folder, rounds):
-    """Until a new file is durable."""
+    """Return each contender's times until a new file is durable."""
     size_bytes, path = _size_bytes(state), folder / "checkpoint"
 
     def ours():
@@ -118,7 +132,7 @@ def save_seconds(state, folder, rounds):
 
 
 def load_seconds(state, folder, rounds):
-    """Each loader reads its own writer's file, none of which is in the page cache."""
+    """Return the times of cold loads. Each loader reads a file that its own writer made."""
     _empty(folder)
     durabench.save(state, folder / "ours.pt")
     torch.save(state, folder / "torch.pt")
@@ -126,7 +140,7 @@ def load_seconds(state, folder, rounds):
 
     def cold(load, name):
         assert evict_tree(folder), f"The files in {folder} stay cached, so no load there is cold."
-        # Room for the tensors, and for torch.load's copy in the page cache.
+        # Warm enough for the tensors, and for torch.load's copy of them in the page cache.
         warm_free_memory(2 * _size_bytes(state))
         return seconds(lambda: load(folder / name))
 
@@ -138,12 +152,12 @@ def load_seconds(state, folder, rounds):
 
 
 def _python_step():
-    """Never lets go of the GIL by itself."""
+    """Do a step of pure Python, which never releases the GIL by itself."""
     return sum(number * number for number in range(2000))
 
 
 def _torch_step():
-    """Small operations, each of which lets go of the GIL and needs it back."""
+    """Do a step of small torch operations, each of which releases the GIL and needs it back."""
     inputs, weights = torch.ones(32, 64), torch.ones(64, 64, requires_grad=True)
     (inputs @ weights).relu().sum().backward()
 
@@ -162,7 +176,10 @@ def _idle_steps_per_s(step):
 
 
 def background_samples(state, folder, rounds):
-    """Seconds of stall and of a plain copy, and the share of its pace that each loop keeps."""
+    """Return samples of a background save's stall, of a plain copy, and of each loop's pace.
+
+    A loop's pace is its speed during a save, divided by its speed with no save running.
+    """
     twins = [torch.empty_like(tensor) for tensor in state.values()]
     path, threads = folder / "checkpoint", torch.get_num_threads()
 
@@ -178,12 +195,12 @@ def background_samples(state, folder, rounds):
 
     def pace(step):
         _empty(folder)
-        # As when the arithmetic is on a GPU: the loop is one thread.
+        # Run the loop on one thread, as it is when the arithmetic is on a GPU.
         torch.set_num_threads(1)
         try:
             before = _idle_steps_per_s(step)
             during = _steps_per_s(step, saver.save(state, path).done)
-            # On both sides, since a shared machine's own speed shifts from second to second.
+            # Measure the idle speed before and after, since a shared machine's speed keeps changing.
             return 2 * during / (before + _idle_steps_per_s(step))
         finally:
             torch.set_num_threads(threads)
@@ -205,7 +222,7 @@ def _status_bytes(field):
 
 
 def extra_memory_bytes(state, folder):
-    """The rise in peak resident memory over a first save. A forked child has no buffers yet."""
+    """Return the rise in peak resident memory during a first save, in a child that has no buffers yet."""
 
     def first_save():
         before_bytes = _status_bytes("VmRSS")

@@ -9,6 +9,8 @@ _MIB = 1 << 20
 
 
 class Row(NamedTuple):
+    """One target: what was measured, the result, and the bound that the result must meet."""
+
     measure: str
     figures: str
     value: float

@@ -21,6 +21,7 @@ from durabench.banks.bank import Bank
 from durabench.banks.checkpoints import checkpoint_spec
 from durabench.banks.shapes import bank_spec
 from durabench.records.sizes import GIB, MIB, format_size
+from durabench.report.wording import counted
 from durabench.system.processes.children import call_forked
 from durabench.system.scratch.folders import scratch_folder
 
@@ -46,7 +47,7 @@ def _spec(shape, size_bytes):
 
 
 def _measure(spec, folder, rounds):
-    """In a process of its own, or the heap that one bank leaves would serve the next for free."""
+    """Measure in a new process, or one bank would reuse the heap that the bank before it had grown."""
 
     def samples():
         state = Bank(spec).state
@@ -71,7 +72,7 @@ def test_targets(benchmark, shape, durabench_dirs, durabench_size_bytes, rows_by
         samples = benchmark.pedantic(_measure, (spec, scratch / "round", rounds))
     benchmark.extra_info.update(samples)
     rows = table.rows(samples, spec.size_bytes, tiny=shape == "tiny")
-    count = f"{len(spec.tensors):,} tensor{'s' * (len(spec.tensors) != 1)}"
+    count = counted(len(spec.tensors), "tensor")
     rows_by_bank[f"{spec.shape}, {format_size(spec.size_bytes)}, {count}"] = rows
     if missed := [row.measure for row in rows if not row.met]:
         pytest.fail(f"Missed: {'; '.join(missed)}", pytrace=False)
@@ -88,7 +89,7 @@ def _save_in_background(state, path):
 
 
 def test_a_tensor_past_4_gib(benchmark, durabench_dirs):
-    """Too large for the test suite: 4 GiB of disk, and 13 GiB of memory with the page cache."""
+    """This is too large for the test suite: it needs 4 GiB of disk and 13 GiB of memory."""
     state = {
         "before": torch.arange(5),
         "large": torch.arange(2**29 + 999),

@@ -16,7 +16,7 @@ LONGEST_STALL_S, LAST_CALLBACK_S = 0.1, 1.2
 
 
 def five_saves(model, directory):
-    """The longest that ``save`` took, and the time from the first until the last callback."""
+    """Return the longest call to ``save``, and the time from the first call to the last callback."""
     stalls_s, called_s = [], []
     with FileModelLoader(model, directory, ttl=None) as loader:
         began_s = time.perf_counter()

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from durabench.checkpoint.saver import Saver as Saver
     from durabench.checkpoint.writer import save as save
 
-#: Each public name, and the module that has it. They load on first use, since torch takes seconds.
+#: The module of each public name. Modules are imported on first use, since torch takes seconds to
+#: import.
 _EXPORTS = {
     "BackgroundSaver": "durabench.checkpoint.background",
     "DamagedCheckpointError": "durabench.checkpoint.errors",
@@ -27,7 +28,7 @@ _EXPORTS = {
     "snapshot": "durabench.snapshot",
 }
 
-# Hidden from type checkers, which would otherwise accept any misspelt name.
+# Type checkers must not see ``__getattr__``, or they would accept any misspelt name.
 if not TYPE_CHECKING:
     __all__ = sorted(_EXPORTS)
 

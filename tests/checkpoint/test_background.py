@@ -84,7 +84,7 @@ def test_memory_is_reused_as_states_change_and_shows_nothing_stale(tmp_path):
             saver.save(state, tmp_path / "a.pt").result(60)
             durabench.save(state, tmp_path / "b.pt")
             assert (tmp_path / "a.pt").read_bytes() == (tmp_path / "b.pt").read_bytes()
-            addresses += [image._buffer.address for image in saver._spare_buffers]
+            addresses += [spare._buffer.address for spare in saver._spare_buffers]
     assert addresses[:3] == [addresses[0]] * 3
 
 
@@ -94,7 +94,7 @@ def test_a_failure_is_raised_once_by_whatever_comes_next(tmp_path, bad_path, the
     future = saver.save(1, bad_path)
     assert isinstance(future.exception(60), NotADirectoryError)
     with pytest.raises(NotADirectoryError):
-        getattr(saver, then)(*(2, tmp_path / "a.pt") * (then == "save"))
+        saver.save(2, tmp_path / "a.pt") if then == "save" else getattr(saver, then)()
     saver.wait()
     if then != "close":
         saver.save(3, tmp_path / "a.pt")

@@ -98,7 +98,7 @@ def test_a_directory_that_could_not_be_flushed_is_not_left_to_be_trusted(tmp_pat
         with pytest.raises(OSError, match="Input/output"):
             write(tmp_path / "a" / "b")
 
-    watched(tmp_path, fails, lambda _, call: errno.EIO * (call.action == "flush"))
+    watched(tmp_path, fails, lambda _, call: errno.EIO if call.action == "flush" else 0)
     assert not os.listdir(tmp_path)
 
 

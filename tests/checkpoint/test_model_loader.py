@@ -108,7 +108,7 @@ def test_a_failed_write_is_raised_once_and_never_called_back(tmp_path, model, th
         loader.shutdown()
         return heard, called
 
-    _, output = watched(tmp_path, save, lambda number, call: 28 * (call.action == "flush"))
+    _, output = watched(tmp_path, save, lambda number, call: 28 if call.action == "flush" else 0)
     assert (output, os.listdir(tmp_path)) == ("([28, 28], [])", [])
 
 

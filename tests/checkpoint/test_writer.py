@@ -55,7 +55,7 @@ def test_an_error_at_any_call_is_raised_and_leaves_one_whole_file(path):
     for failing, action in enumerate(actions):
         durabench.save(OLD, path)
         calls, output = watched(
-            path.parent, lambda: attempt(path), lambda n, _, at=failing: errno.EIO * (n == at)
+            path.parent, lambda: attempt(path), lambda n, _, at=failing: errno.EIO if n == at else 0
         )
         # A close that is failed here never runs, where a real one frees the descriptor even so.
         assert output == str((errno.EIO, int(action == "close"), 0)), calls[failing]
@@ -131,7 +131,7 @@ def test_falls_back_where_direct_writes_and_allocation_are_refused(path):
         if call.action == "write" and not refused:
             refused.append(call)
             return errno.EINVAL
-        return errno.EOPNOTSUPP * (call.notification.name == "fallocate")
+        return errno.EOPNOTSUPP if call.notification.name == "fallocate" else 0
 
     if io_mode_of_save(OLD, path) != "direct":
         pytest.skip("This filesystem has no direct I/O.")

@@ -1,8 +1,7 @@
-"""A bank's tensors in memory, moved from step to step in place."""
+"""A bank's tensors in memory, which are changed in place from one step to another."""
 
-import mmap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,27 +11,26 @@ from durabench.banks import values
 from durabench.banks.checkpoints import read_tensors
 from durabench.banks.keys import poison_key, step_key
 from durabench.banks.spec import BankSpec, TensorSpec
+from durabench.checkpoint.io.memory import round_up
 
-# What torch's own allocator guarantees. More would flatter a writer that uses direct I/O.
+# This is what torch's own allocator guarantees. A larger alignment would give a writer that uses
+# direct I/O an advantage that real tensors do not.
 _ALIGNMENT_BYTES = 64
 
 
 def _padded_bytes(tensor: TensorSpec) -> int:
-    return -(-tensor.size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+    return round_up(tensor.size_bytes, _ALIGNMENT_BYTES)
 
 
 class Bank:
-    """Starts at step 0. Every tensor has a storage of its own."""
+    """The tensors of a bank at one step, starting at step 0. Each tensor has a storage of its own."""
 
     def __init__(self, spec: BankSpec) -> None:
         self.spec = spec
         self.step = 0
         length = _ALIGNMENT_BYTES + sum(map(_padded_bytes, spec.tensors))
-        # Private, so that a saver which forks for its snapshot gets one.
-        self._memory = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
-        # Tensors of one dtype lie together, so a step costs the same for ten or ten thousand.
+        self._memory = values.allocate(length)
+        # Tensors of one dtype lie together, so a step is as fast for many tensors as for few.
         self._regions: dict[torch.dtype, values.Words] = {}
         self._tensors: dict[str, torch.Tensor] = {}
         self._lay_out()
@@ -41,18 +39,22 @@ class Bank:
 
     @property
     def state(self) -> dict[str, torch.Tensor]:
-        """A new dict of the live tensors."""
+        """A new dict that holds the live tensors."""
         return {tensor.name: self._tensors[tensor.name] for tensor in self.spec.tensors}
 
     def advance(self, step: int) -> None:
-        """Moves to any step, in one pass over the memory."""
+        """Change the tensors to their values at any step, in one pass over the memory."""
         if step != self.step:
             self._xor(lambda dtype: step_key(dtype, self.step) ^ step_key(dtype, step))
             self.step = step
 
     @contextmanager
     def poisoned(self) -> Iterator[None]:
-        """Every tensor holds values that are no step's."""
+        """Give every tensor values that belong to no step, for the block.
+
+        This stands for training that goes on during a background save. A saver that did not copy
+        the tensors first then writes values that the judge can recognize as wrong.
+        """
         self._xor(poison_key)
         try:
             yield
@@ -60,7 +62,8 @@ class Bank:
             self._xor(poison_key)
 
     def _xor(self, key: Callable[[torch.dtype], int]) -> None:
-        # Last first: a saver that is already reading has started from the other end.
+        # Go from the last region to the first. A saver that is already reading started at the first,
+        # so this reaches tensors that it has not read yet.
         for dtype, words in reversed(self._regions.items()):
             words ^= np.uint64(key(dtype))
 
@@ -80,6 +83,7 @@ class Bank:
             self._regions[dtype] = words[region_start // 8 : end // 8]
 
     def _read(self, source: Path) -> None:
+        """Copy the values of step 0 from a real checkpoint."""
         origins = ((tensor.origin or (tensor.name, 0), tensor.name) for tensor in self.spec.tensors)
         wanted = {whole: (first_row, self._tensors[name]) for (whole, first_row), name in origins}
         for name, real in read_tensors(source):

@@ -1,7 +1,7 @@
-"""A bank from a real checkpoint, which is only read, and whose pickle is never run."""
+"""Makes a bank from a real checkpoint. The file is only read, and no code in its pickle is run."""
 
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,10 @@ import torch
 from safetensors import safe_open
 
 from durabench.banks.spec import BankSpec, TensorSpec
+from durabench.checkpoint.format import trees
 from durabench.records.errors import BadInputError
 
 _PICKLED_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_MAX_DEPTH = 64
 _WAY_OUT = "Give a .pt or .safetensors file, or a model folder that holds some."
 
 
@@ -29,7 +29,7 @@ class _InertObject:
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    # A hub folder holds the same weights in several formats, so only the first kind found counts.
+    # A model folder often holds the same weights in several formats, so use only the first found.
     for pattern in ("*", "**/*"):
         for suffixes in ((".safetensors",), _PICKLED_SUFFIXES):
             if found := sorted(p for p in path.glob(pattern) if p.suffix.lower() in suffixes):
@@ -45,28 +45,23 @@ def _unpickle(path: Path) -> object:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
 
 
-def _flattened(value: object, name: str, above: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        if value.layout == torch.strided and not (value.is_meta or value.is_quantized):
-            yield name or "tensor", value.detach()
-    elif isinstance(value, Mapping | list | tuple) and id(value) not in above:
-        if len(above) > _MAX_DEPTH:
-            raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _flattened(item, f"{name}.{key}" if name else str(key), above | {id(value)})
+def _dense_tensors(tree: object) -> Iterator[tuple[str, torch.Tensor]]:
+    for place, tensor in trees.tensors(tree):
+        if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized):
+            yield ".".join(map(str, place)) or "tensor", tensor.detach()
 
 
 def _tensors_in(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
     if path.suffix.lower() != ".safetensors":
-        yield from _flattened(_unpickle(path), "", set())
+        yield from _dense_tensors(_unpickle(path))
         return
     with safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118 (it is no dict)
+        for name in file.keys():  # noqa: SIM118 (the file is not iterable)
             yield name, file.get_tensor(name)
 
 
 def read_tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every dense tensor, mapped rather than read, under a name of its own."""
+    """Yield every dense tensor under a unique name. The files are mapped, not read, where possible."""
     taken: set[str] = set()
     for file in _files(path):
         for name, tensor in _tensors_in(file):
@@ -84,7 +79,8 @@ def checkpoint_spec(path: Path, seed: int = 0) -> BankSpec:
     try:
         tensors = [TensorSpec(name, t.dtype, tuple(t.shape)) for name, t in read_tensors(path)]
     except Exception as error:
-        # Torch's refusal advises turning the protection off, and gives its reason further down.
+        # Torch's message starts by advising weights_only=False, which is unsafe. Keep only the
+        # reason, which comes further down.
         reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().split("\n")[0][:200]
         if "weights_only" in reason:
             reason = "its pickle asks for more than tensors"

@@ -1,4 +1,4 @@
-"""Tells which step a loaded state is, from its contents alone and with no reference copy."""
+"""Identifies which step a loaded state is, from its contents alone and with no reference copy."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _NAMED_TENSORS = 4
 
 @dataclass(frozen=True)
 class Loaded:
-    """What a loader returned: a step bit for bit, or else what is wrong with it."""
+    """What a loader returned: the step that it matches bit for bit, or else what is wrong with it."""
 
     step: int | None
     detail: str = ""
@@ -25,14 +25,17 @@ class Loaded:
 
 @dataclass(frozen=True)
 class _TensorDigest:
+    """What is kept of one tensor at step 0, to recognize it later."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
+    #: The first eight bytes, or all of them if there are fewer.
     head: bytes
     digest: bytes
 
 
 def raw_bytes(tensor: torch.Tensor) -> NDArray[np.uint8]:
-    """The tensor's bits, not copied if it is contiguous and on the CPU."""
+    """Return the tensor's bytes. They are not copied if it is contiguous and on the CPU."""
     if not tensor.numel():
         return np.empty(0, np.uint8)
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -44,6 +47,7 @@ def _xored(data: bytes, key: int) -> bytes:
 
 
 def _digest_without(key: int, data: NDArray[np.uint8]) -> bytes:
+    """Return the digest of the data after undoing the key, which gives the data at step 0."""
     digest = xxhash.xxh3_128()
     whole_bytes = len(data) // 8 * 8
     buffer = np.empty(min(whole_bytes, _CHUNK_BYTES) // 8, np.uint64)
@@ -60,7 +64,7 @@ def _some(names: Sequence[object]) -> str:
 
 
 class Fingerprint:
-    """A 128-bit digest of each tensor at step 0."""
+    """A 128-bit digest of each of a bank's tensors at step 0, from which any step can be recognized."""
 
     def __init__(self, bank: Bank) -> None:
         self._digests = {}
@@ -71,14 +75,15 @@ class Fingerprint:
             self._digests[name] = _TensorDigest(tensor.dtype, tuple(tensor.shape), head, digest)
 
     def identify(self, state: object, steps: Sequence[int]) -> Loaded:
-        """Which of ``steps`` the state is."""
+        """Return which of ``steps`` the state is, or why it is none of them."""
         if not isinstance(state, Mapping):
             return Loaded(None, f"returned a {type(state).__name__}, not a dict of tensors")
         if faults := self._wrong_form(state):
             return Loaded(None, "; ".join(faults))
         matches = {name: self._steps_of(name, state[name], steps) for name in self._digests}
         if common := set.intersection(*matches.values()):
-            # Only a bank of a few bytes can match twice, and then the doubt counts against it.
+            # Only a bank of a few bytes can match two steps. Choose the older, so that the doubt
+            # counts against the strategy.
             return Loaded(min(common))
         if wrong := [name for name, found in matches.items() if not found]:
             return Loaded(None, f"values of no step in {_some(wrong)}")
@@ -89,6 +94,7 @@ class Fingerprint:
         return Loaded(None, "steps are mixed: " + "; ".join(mixed))
 
     def _wrong_form(self, state: Mapping[object, object]) -> list[str]:
+        """Return what is wrong with the state's names, types and shapes."""
         faults: dict[str, list[object]] = {}
         for name in state.keys() - self._digests.keys():
             faults.setdefault("unexpected", []).append(name)
@@ -111,7 +117,7 @@ class Fingerprint:
 
     def _steps_of(self, name: str, tensor: torch.Tensor, steps: Sequence[int]) -> set[int]:
         expected, data = self._digests[name], raw_bytes(tensor)
-        # The first word gives the key away, so a tensor is read once however many steps there are.
+        # The first word reveals the key, so only a step with that key needs the whole tensor hashed.
         head = int.from_bytes(data[:8].tobytes(), "little")
         head_key = head ^ int.from_bytes(expected.head, "little")
         keys = ((step, step_key(expected.dtype, step)) for step in steps)

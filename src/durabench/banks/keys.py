@@ -1,7 +1,9 @@
-"""What makes steps differ: step N is step 0 with every 64-bit word XORed by N's key.
+"""The keys that make steps differ. Step N is step 0 with every 64-bit word XORed with N's key.
 
-Keys touch only mantissa bits, so values keep their scale. Moving between any two steps is one pass in
-place, and undoing a key lets the judge check any step against step 0's digests.
+A key changes only mantissa bits, so values keep their scale. Moving between any two steps takes one
+pass over the memory. Undoing a key lets the judge check any step against the digests of step 0.
+
+A word holds one or more elements, and the bits of one element are called a lane.
 """
 
 from functools import lru_cache
@@ -15,11 +17,12 @@ _MANTISSA_BITS = {
     torch.float64: 52,
     torch.bool: 1,
 }
+#: 2**64 divided by the golden ratio. Its bits give each lane a different odd multiplier.
 _SPREAD = 0x9E3779B97F4A7C15
 
 
 def _lanes(dtype: torch.dtype) -> tuple[int, int]:
-    """The width of one element within a word, and how many of its low bits may change."""
+    """Return the width of a lane in bits, and how many of its low bits a key may change."""
     width = min(dtype.itemsize, 8) * 8
     return width, _MANTISSA_BITS.get(dtype, 2 if width == 8 else 7)
 
@@ -35,18 +38,22 @@ def mantissa_mask(dtype: torch.dtype) -> int:
 
 @lru_cache(maxsize=4096)
 def step_key(dtype: torch.dtype, step: int) -> int:
-    """Zero for step 0, and different for every step that the word's mantissas can count."""
+    """Return the step's key. It is zero for step 0, and repeats only when a word's bits run out."""
     width, bits = _lanes(dtype)
     key = 0
     for lane in range(64 // width):
-        # The lowest digit moves every lane, and each higher digit moves one.
+        # Read the step as digits of ``bits`` bits. The lowest digit changes every lane, so
+        # consecutive steps differ in every element. Each higher digit changes one more lane.
         value = step * (_SPREAD >> lane | 1) + (step >> bits * lane if lane else 0)
         key |= value % (1 << bits) << width * lane
     return key
 
 
 def poison_key(dtype: torch.dtype) -> int:
-    """Flips every sign, which no step does. A bool has none, so every other one is inverted."""
+    """Return a key that flips every sign, which no step does.
+
+    A bool has no sign, so for bools the key inverts every second element.
+    """
     if dtype is torch.bool:
         return _in_each_lane(1, 16)
     width, _ = _lanes(dtype)

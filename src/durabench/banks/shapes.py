@@ -1,4 +1,4 @@
-"""The shapes of bank, each made to any size."""
+"""The shapes of bank. A shape says which tensors a bank has, and can be made to any size."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _IMAGE = (3, 224, 224)
 _BATCH = 256
 _TINY_BYTES = 64 * KIB
 _TINY_COUNTS = (2000, 100_000)
-# bf16 weights, and an fp32 master copy and two Adam moments.
+# Each parameter has a bf16 weight, an fp32 master copy, and two fp32 Adam moments.
 _BYTES_PER_PARAMETER = 14
 
 _Parameters = dict[str, tuple[int, ...]]
@@ -25,6 +25,8 @@ _Parameters = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class _DecoderShape:
+    """The dimensions of a Llama-like transformer."""
+
     layers: int
     hidden: int
     key_value: int
@@ -56,7 +58,7 @@ class _DecoderShape:
         return sum(map(math.prod, self.parameters().values())) * _BYTES_PER_PARAMETER
 
     def fitted(self, size_bytes: int) -> "_DecoderShape":
-        """As many layers, made as much narrower or wider as it takes to fit."""
+        """Return a model with the same number of layers, and the largest widths that fit the size."""
         factor = math.sqrt(size_bytes / self.size_bytes)
         widths = (self.hidden, self.key_value, self.feed_forward, self.vocabulary)
         while True:
@@ -103,7 +105,8 @@ def _huge(size_bytes: int) -> list[TensorSpec]:
 
 
 def _transformer(size_bytes: int) -> list[TensorSpec]:
-    # Like real models, it grows 64 wider with each layer, and a layer holds 12 squares of its width.
+    # Like real models, this one is 64 wider for each layer that it has. A layer holds about 12 *
+    # width**2 parameters, so the size grows with the cube of the number of layers.
     layers = max(1, int((size_bytes / _BYTES_PER_PARAMETER / (12 * 64**2)) ** (1 / 3)))
     width = 64 * layers
     model = _DecoderShape(layers, width, width // 4, width * 7 // 2, width * 16)
@@ -135,12 +138,12 @@ SHAPES: dict[str, Callable[[int], list[TensorSpec]]] = {
 
 
 def full_size_bytes(shape: str) -> int | None:
-    """The size of the real checkpoint that a shape stands for, if it stands for one."""
+    """Return the size of the real checkpoint that a shape stands for, or ``None`` if there is none."""
     return _MODELS[shape].size_bytes if shape in _MODELS else None
 
 
 def bank_spec(shape: str, size_bytes: int, seed: int = 0) -> BankSpec:
-    """A bank of exactly this size. What the shape leaves over goes into a last, small tensor."""
+    """Describe a bank of exactly this size. Bytes that the shape leaves over go into small tensors."""
     shape = choose("bank shape", shape, SHAPES)
     if not MIN_SIZE_BYTES <= size_bytes <= _MAX_SIZE_BYTES:
         raise BadInputError(

@@ -1,4 +1,4 @@
-"""A bank's description: small enough to pass around, and enough to make its tensors anywhere."""
+"""Descriptions of banks. They are small enough to pass around, and any process can build one."""
 
 import math
 from dataclasses import dataclass, replace
@@ -12,13 +12,16 @@ from durabench.records.schema import BankFacts
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """One tensor of a bank: its name, dtype and shape, and how its values are distributed."""
+
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    #: The standard deviation of its values, before ``squared`` applies.
+    #: The standard deviation of its values, before any squaring.
     deviation: float = 0.02
+    #: Whether the values are squared, as those of Adam's second moment are.
     squared: bool = False
-    #: For a rank's share of a tensor: the whole one's name, and the first row of the share.
+    #: For one rank's share of a tensor: the name of the whole tensor, and the share's first row.
     origin: tuple[str, int] | None = None
 
     @property
@@ -28,12 +31,14 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class BankSpec:
+    """All that is needed to build a bank's tensors."""
+
     shape: str
     seed: int
     tensors: tuple[TensorSpec, ...]
     #: The real checkpoint that gives step 0 its values. Without one they come from the seed.
     source: Path | None = None
-    #: Its size over that of the real model that it stands for.
+    #: The bank's size divided by that of the real model that it stands for, if any.
     scale: float | None = None
 
     @cached_property
@@ -45,7 +50,7 @@ class BankSpec:
         return {tensor.name: (tensor.dtype, tensor.shape) for tensor in self.tensors}
 
     def shard(self, rank: int, ranks: int) -> "BankSpec":
-        """This rank's rows of every tensor, as a sharded model holds them, under names of its own."""
+        """Return one rank's bank: its rows of every tensor, with the rank added to each name."""
         if ranks == 1:
             return self
         tensors = []

@@ -1,10 +1,13 @@
-"""Fills memory, at memory's speed, with values that look like weights and never repeat.
+"""Fills memory quickly with values that look like weights and do not repeat.
 
-Drawing each value would take ten times longer than saving it. Instead each chunk takes its signs and
-exponents from a pool of normal draws, and its mantissas from that pool, a pool of noise and a word of
-its own, with both pools read at offsets of its own.
+Drawing each value at random would take ten times longer than saving it. So two pools are drawn
+once: one of normally distributed values, and one of noise for their mantissas. Each chunk of a
+tensor is the XOR of a slice of each pool, at random offsets, and of one random word that changes
+only mantissas.
 """
 
+import mmap
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
@@ -20,8 +23,20 @@ _CHUNK_WORDS = 1 << 14
 _POOL_WORDS = 1 << 16
 
 
+def allocate(size_bytes: int) -> mmap.mmap:
+    """Return page-aligned memory, on huge pages if possible.
+
+    The mapping is private, so a saver that forks to take its snapshot really gets a copy.
+    """
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 @lru_cache(maxsize=16)
 def _pools(dtype: torch.dtype, deviation: float, squared: bool) -> tuple[Words, Words]:
+    """Return the pool of values and the pool of mantissa noise, as 64-bit words."""
     random = np.random.default_rng(0)
     draws = random.standard_normal(_POOL_WORDS * 8 // dtype.itemsize, np.float32) * deviation
     values = torch.from_numpy(draws**2 if squared else draws).to(dtype)
@@ -30,7 +45,7 @@ def _pools(dtype: torch.dtype, deviation: float, squared: bool) -> tuple[Words, 
 
 
 def prepare(tensor: TensorSpec) -> None:
-    """Draws this tensor's pools now, so that forked children inherit them."""
+    """Draw this tensor's pools now, so that forked children inherit them."""
     _pools(tensor.dtype, tensor.deviation, tensor.squared)
 
 

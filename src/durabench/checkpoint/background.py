@@ -1,4 +1,4 @@
-"""Saves that stall the caller only for a copy of the tensors."""
+"""Background saves, which stall the caller only while the tensors are copied."""
 
 import os
 import threading
@@ -23,7 +23,7 @@ from durabench.phases import Phase, timed
 
 
 class _QueuedSave(unreported_errors.TrackedFuture[Receipt]):
-    """One save, from its snapshot until its callbacks have run."""
+    """The future of one save. It also holds the snapshot until the writer thread takes it."""
 
     def __init__(self, buffer: SnapshotBuffer, write: Callable[[], Receipt]) -> None:
         super().__init__()
@@ -33,9 +33,10 @@ class _QueuedSave(unreported_errors.TrackedFuture[Receipt]):
 class BackgroundSaver:
     """Copies the tensors, and then saves the copy durably on another thread.
 
-    Saves finish in the order they were asked for. Each of the ``max_in_flight`` that may be unfinished
-    holds one copy, whose memory is reused until ``close``. A failure sets its future, and is also
-    raised, once, by the next ``save``, ``wait`` or ``close``.
+    Saves finish in the order in which they were asked for. Up to ``max_in_flight`` saves may be
+    unfinished. Each of them holds one copy of the tensors, whose memory is reused until ``close``.
+    When a save fails, its future gets the error, and the next ``save``, ``wait`` or ``close`` also
+    raises it, once.
     """
 
     def __init__(self, max_in_flight: int = 1) -> None:
@@ -47,7 +48,7 @@ class BackgroundSaver:
         _savers.add(self)
 
     def save(self, obj: object, path: StrPath) -> Future[Receipt]:
-        """Returns once ``obj`` is free to change. The future finishes once the file is durable."""
+        """Return once ``obj`` is free to change. The future finishes once the file is durable."""
         path, phases_s = absolute(path), dict[str, float]()
         with timed(phases_s, Phase.QUEUE):
             buffer = self._take_buffer()
@@ -65,12 +66,12 @@ class BackgroundSaver:
         return save
 
     def wait(self, timeout_s: float | None = None) -> None:
-        """Returns once every save so far is durable and its callbacks have run."""
+        """Return once every save so far is durable and its callbacks have run."""
         self._settle(timeout_s)
         self._raise_failure()
 
     def close(self) -> None:
-        """Waits, and frees the snapshots' memory."""
+        """Wait for every save, and then free the memory of the snapshots."""
         with self._changed:
             self._closed = True
         self._settle(None)
@@ -86,7 +87,7 @@ class BackgroundSaver:
         self.close()
 
     def _start_afresh(self) -> None:
-        """Also in a forked child, which has neither the parent's thread nor its duties."""
+        """Forget all saves. A forked child does so too, because it has no writer thread."""
         self._changed = threading.Condition()
         self._queue: deque[_QueuedSave] = deque()
         self._failed: list[BaseException] = []
@@ -114,16 +115,18 @@ class BackgroundSaver:
             self._changed.notify_all()
 
     def _enqueue(self, save: _QueuedSave) -> None:
+        """Queue the save, and start a writer thread if none is running."""
         with self._changed:
             self._queue.append(save)
             if self._writing:
                 return
-            # Not a daemon, so that the interpreter finishes the save before it exits.
+            # The thread is not a daemon, so the interpreter finishes the save before it exits.
             writer = threading.Thread(
                 target=self._drain, name=unreported_errors.WRITER_THREAD, daemon=False
             )
             self._writing, self._writer = True, writer
-            # Once the main thread has ended, nothing would wait for a new one.
+            # Once the main thread has ended, nothing would wait for a new thread. The save is then
+            # written on the calling thread, as it is when no thread can be started.
             if threading.main_thread().is_alive():
                 with suppress(RuntimeError):
                     writer.start()
@@ -142,7 +145,8 @@ class BackgroundSaver:
             try:
                 self._finish(save)
             except BaseException:
-                # A callback called sys.exit, say. The saves behind it must still be written.
+                # A callback can raise SystemExit, for example. The later saves must still be
+                # written.
                 traceback.print_exc()
 
     def _finish(self, save: _QueuedSave) -> None:
@@ -151,13 +155,13 @@ class BackgroundSaver:
         try:
             announce = partial(save.set_result, write())
         except BaseException as error:
-            # The error may be kept for long, and its frames would keep the snapshot with it.
+            # The error may be kept for a long time, and its frames would keep the snapshot alive.
             traceback.clear_frames(error.__traceback__)
             announce = partial(save.set_exception, error)
-            unreported_errors.note(error)
+            unreported_errors.add(error)
             with self._changed:
                 self._failed.append(error)
-        # First, so that whoever hears of the end can start the next save at once.
+        # Free the buffer first, so that whoever waits on the future can start the next save at once.
         self._return_buffer(buffer)
         announce()
 
@@ -180,7 +184,7 @@ class BackgroundSaver:
         if not failed:
             return
         for error in failed:
-            unreported_errors.heard(error)
+            unreported_errors.mark_reported(error)
         first, *later = failed
         for error in later:
             first.add_note(f"A later background save failed too: {error!r}")

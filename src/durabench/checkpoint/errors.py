@@ -2,7 +2,7 @@
 
 
 class DamagedCheckpointError(RuntimeError):
-    """The file is torn, or fails a checksum. ``tensors`` names those found to be damaged."""
+    """The file is incomplete, or fails a checksum. ``tensors`` names the damaged tensors, if known."""
 
     def __init__(self, message: str, tensors: tuple[str, ...] = ()) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Resuming from the newest checkpoint that is whole, and never doing so silently."""
+"""Falls back to an older checkpoint when the newest is damaged, and always warns when it does."""
 
 import errno
 import warnings
@@ -10,7 +10,8 @@ from durabench.checkpoint.errors import DamagedCheckpointError
 
 _Candidate = TypeVar("_Candidate")
 _Loaded = TypeVar("_Loaded")
-#: What a filesystem answers for a file that is gone or ruined. The last two are its own checks.
+#: The errors that mean a file is missing or damaged. EBADMSG and EUCLEAN come from a filesystem's
+#: own consistency checks.
 _RUINED = {errno.ENOENT, errno.EIO, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EIO)}
 
 
@@ -19,10 +20,11 @@ def first_whole(
     load: Callable[[_Candidate], _Loaded],
     troubles: list[str],
 ) -> tuple[_Candidate, _Loaded] | None:
-    """Adds what is wrong with each one passed over to ``troubles``.
+    """Return the first candidate that loads, and what it loaded, or ``None`` if none does.
 
-    Any other failure, such as a lack of memory or permission, says nothing against the file. It is
-    raised, since going on from an older checkpoint would throw good work away.
+    For each missing or damaged candidate, a sentence is added to ``troubles``. Any other failure,
+    such as a lack of memory or permission, does not mean that the file is bad. It is raised,
+    because resuming from an older checkpoint would throw good work away.
     """
     for candidate in candidates:
         try:
@@ -42,6 +44,7 @@ def warn_of_fallback(troubles: Sequence[str], chosen: object) -> None:
 
 
 def none_whole(place: Path, troubles: Sequence[str]) -> DamagedCheckpointError:
+    """Return the error for a place that has held checkpoints, none of which loads."""
     return DamagedCheckpointError(
         f"{place} has held checkpoints, and none can be restored. {' '.join(troubles)} "
         "Bring back a copy, or move these files away to start afresh."

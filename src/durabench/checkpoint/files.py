@@ -13,9 +13,10 @@ NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errn
 
 
 def flush_file(descriptor: int) -> None:
-    """Returns once the file is on stable storage.
+    """Return once the file is on stable storage.
 
-    Never call it again after a failure: the kernel may have dropped the data, and then succeeds.
+    Never retry after a failure. The kernel may have dropped the data, and a second flush would then
+    report success.
     """
     # On macOS, fsync stops at the drive's cache.
     if full_flush := getattr(fcntl, "F_FULLFSYNC", None):
@@ -29,7 +30,7 @@ def flush_file(descriptor: int) -> None:
 
 
 def flush_directory(directory: StrPath) -> None:
-    """Returns once the directory's names are on stable storage."""
+    """Return once the directory's entries are on stable storage."""
     descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         flush_file(descriptor)
@@ -38,7 +39,7 @@ def flush_directory(directory: StrPath) -> None:
 
 
 def make_directories(directory: StrPath) -> None:
-    """Like ``mkdir -p``, and each new directory is on stable storage when it returns."""
+    """Work like ``mkdir -p``, and return once each new directory is on stable storage."""
     directory = Path(directory).absolute()
     if directory.is_dir():
         return
@@ -54,14 +55,14 @@ def make_directories(directory: StrPath) -> None:
     try:
         flush_directory(directory.parent)
     except BaseException:
-        # A later save would find it there, and take it to be durable.
+        # Remove it, or a later save would find the directory and assume that it is durable.
         with suppress(OSError):
             directory.rmdir()
         raise
 
 
 def absolute(path: StrPath) -> Path:
-    """The path of a file to write, made safe from a later change of working directory."""
+    """Check that the path names a file, and make it absolute in case the working directory changes."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"A durable save needs a path to rename to, not a {type(path).__name__}.")
     text = os.fsdecode(path)

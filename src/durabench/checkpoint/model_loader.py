@@ -1,4 +1,4 @@
-"""Handing a model to other processes through short-lived files, without stalling its training."""
+"""Hands a model to other processes through short-lived files, without stalling its training."""
 
 import math
 import os
@@ -22,21 +22,23 @@ from durabench.checkpoint.io.expiry import ExpiryTimer
 from durabench.checkpoint.io.locks import WriterLock
 from durabench.checkpoint.runtime import unreported_errors
 
-#: The name holds the file's own lifetime, so a later writer can finish what a dead one began.
+#: A file's name includes its time to live, so a later writer can delete the files of one that died.
 _NAME = re.compile(r"model_(?P<serial>[0-9]{20})(?:_ttl(?P<ttl_ms>[0-9]+)ms)?\.pth\.tar")
-#: ``save`` waits only when the copies not yet written take this much memory, or number this many.
+#: ``save`` waits only when the unwritten copies reach this much memory, or this number.
 _QUEUE_BYTES = 1 << 30
 _QUEUE_LENGTH = 32
 _LONGEST_TTL_S = 1e12
 
 
 class _HasStateDict(Protocol):
+    """A model, as far as ``FileModelLoader`` needs one."""
+
     def state_dict(self) -> Mapping[str, Any]: ...
 
 
 @dataclass(frozen=True)
 class FileModelStorage:
-    """Where one saved model is. It can be pickled and sent to another process."""
+    """The location of one saved model. It can be pickled and sent to another process."""
 
     path: str
 
@@ -45,9 +47,10 @@ _Callback = Callable[[FileModelStorage], object]
 
 
 class FileModelLoader:
-    """Saves copies of ``model`` in the background, and deletes each ``ttl`` seconds after it is written.
+    """Saves copies of ``model`` in the background, and deletes each ``ttl`` seconds after writing it.
 
-    The first ``save`` makes this the directory's one writer, until ``shutdown``. Any number may load.
+    The first ``save`` makes this the directory's only writer, until ``shutdown``. Any number of
+    processes may load.
     """
 
     def __init__(self, model: _HasStateDict, dirname: StrPath, ttl: float | None = 20) -> None:
@@ -65,13 +68,14 @@ class FileModelLoader:
         self._callback_errors: deque[BaseException] = deque()
 
     def start(self) -> None:
-        # Making it waits for the disk, which ``save`` should not. Any failure will recur there.
+        # Making the directory waits for the disk, which ``save`` should not do. If it fails here,
+        # ``save`` tries again and raises the error.
         with suppress(OSError):
             make_directories(self._directory)
         self._started = True
 
     def shutdown(self) -> None:
-        """Finishes every save and its callback, and raises any failure not yet raised."""
+        """Finish every save and its callback, and raise any failure that has not been raised yet."""
         self._started = False
         try:
             if self._saver:
@@ -82,7 +86,7 @@ class FileModelLoader:
         self._raise_callback_error()
 
     def save(self, callback: _Callback | None = None) -> Future[FileModelStorage]:
-        """Returns once the model is copied. Raises an earlier save's failure, and then saves nothing.
+        """Return once the model is copied. If an earlier save failed, raise its error and save nothing.
 
         Once the file is durable, ``callback`` is called, and after that the future finishes.
         """
@@ -101,14 +105,15 @@ class FileModelLoader:
                 self._leftovers_adopted = True
             storage = self._new_storage()
             saver = self._saver = self._saver or BackgroundSaver(_queue_length(state))
-        # Outside the lock: this may wait for the thread on which a callback is calling save.
+        # This must be outside the lock. It may wait for the writer thread, and a callback on that
+        # thread may be calling ``save``, which needs the lock.
         written = saver.save(state, storage.path)
         future = unreported_errors.TrackedFuture[FileModelStorage]()
         written.add_done_callback(partial(self._finish, storage, callback, future))
         return future
 
     def load(self, storage: FileModelStorage, map_location: MapLocation = None) -> dict[str, Any]:
-        """The state dict, with its checksums verified."""
+        """Return the state dict, with its checksums verified."""
         try:
             state: dict[str, Any] = reader.load(storage.path, map_location)
         except FileNotFoundError as error:
@@ -117,7 +122,7 @@ class FileModelLoader:
         return state
 
     def latest(self) -> FileModelStorage | None:
-        """The newest model in the directory, whichever process saved it."""
+        """Return the newest model in the directory, whichever process saved it."""
         files = self._files()
         return FileModelStorage(str(self._directory / files[-1][0])) if files else None
 
@@ -129,13 +134,14 @@ class FileModelLoader:
         self.shutdown()
 
     def _files(self) -> list[re.Match[str]]:
-        """Oldest first."""
+        """Return a match of ``_NAME`` for each model in the directory, oldest first."""
         try:
             return list(filter(None, map(_NAME.fullmatch, sorted(os.listdir(self._directory)))))
         except FileNotFoundError:
             return []
 
     def _adopt_leftovers(self) -> None:
+        """Number new files after those of earlier writers, and delete theirs when they expire."""
         for file in self._files():
             self._serial = max(self._serial, int(file["serial"]))
             if file["ttl_ms"]:
@@ -145,7 +151,8 @@ class FileModelLoader:
                     self._expiry.delete_after(path, int(file["ttl_ms"]) / 1000 - age_s)
 
     def _new_storage(self) -> FileModelStorage:
-        # The clock keeps an expired name from coming back, and the maximum outlasts its being reset.
+        # The serial comes from the clock, so the name of an expired file is never used again. The
+        # maximum keeps serials rising if the clock is set back.
         self._serial = max(time.time_ns(), self._serial + 1)
         ttl = "" if self._ttl_s is None else f"_ttl{math.ceil(self._ttl_s * 1000)}ms"
         return FileModelStorage(str(self._directory / f"model_{self._serial:020d}{ttl}.pth.tar"))
@@ -163,9 +170,9 @@ class FileModelLoader:
                 callback(storage)
             except BaseException as error:
                 error.add_note(f"Raised by the callback for {storage.path}, which was saved.")
-                unreported_errors.note(error)
+                unreported_errors.add(error)
                 self._callback_errors.append(failure := error)
-        # Even after a failure, which may have come when the file was already in place.
+        # Schedule the deletion even after a failure, since the file may already have been in place.
         if self._ttl_s is not None:
             age_s = time.monotonic() - written_s
             self._expiry.delete_after(Path(storage.path), self._ttl_s - age_s)
@@ -177,13 +184,14 @@ class FileModelLoader:
     def _raise_callback_error(self) -> None:
         if not self._callback_errors:
             return
-        unreported_errors.heard(first := self._callback_errors.popleft())
+        unreported_errors.mark_reported(first := self._callback_errors.popleft())
         while self._callback_errors:
-            unreported_errors.heard(later := self._callback_errors.popleft())
+            unreported_errors.mark_reported(later := self._callback_errors.popleft())
             first.add_note(f"A later callback failed too: {later!r}")
         raise first
 
 
 def _queue_length(state: Mapping[str, Any]) -> int:
+    """Return how many copies of this state may wait to be written."""
     size_bytes = sum(tensor.numel() * tensor.element_size() for _, tensor in trees.tensors(state))
     return max(1, min(_QUEUE_BYTES // max(size_bytes, 1), _QUEUE_LENGTH))

@@ -1,4 +1,4 @@
-"""The verified load."""
+"""``durabench.load``, which reads a checkpoint and verifies its checksums."""
 
 import os
 import sys
@@ -20,7 +20,8 @@ from durabench.checkpoint.format.zip_entries import ZipEntry
 from durabench.checkpoint.io import memory
 from durabench.checkpoint.runtime.collector import collector_paused
 
-#: Storages are read this far ahead, so one bound for a GPU never needs the host to hold them all.
+#: Storages are read in batches of this size, so the host never has to hold all of a checkpoint that
+#: is going to a GPU.
 _BATCH_BYTES = 1 << 30
 _NAMES_SHOWN = 5
 
@@ -32,11 +33,12 @@ def load(
     into: object = None,
     weights_only: bool = True,
 ) -> Any:
-    """Loads a file from ``save`` or ``torch.save``, or raises ``DamagedCheckpointError``.
+    """Load a file from ``save`` or ``torch.save``, or raise ``DamagedCheckpointError``.
 
-    ``map_location`` and ``weights_only`` are as for ``torch.load``. Each tensor in ``into``, a nest of
-    dicts, lists and tuples, receives the one saved in the same place, and stands for it in the result.
-    If the file then proves damaged, they may hold part of it.
+    ``map_location`` and ``weights_only`` are as for ``torch.load``. ``into`` is a nest of dicts,
+    lists and tuples. Each tensor in it is filled from the tensor saved at the same position, and
+    replaces that tensor in the result. If the file then proves to be damaged, those tensors may be
+    partly filled.
     """
     path = os.fspath(path)
     with open(path, "rb") as file, collector_paused():
@@ -58,6 +60,8 @@ def _warn_unchecked(path: str) -> None:
 
 
 class _ArchiveLoad:
+    """One load of a zip checkpoint. It reads the storages in batches as the unpickler asks for them."""
+
     def __init__(self, extractor: Extractor, map_location: MapLocation, weights_only: bool) -> None:
         self._extractor = extractor
         self._map_location = map_location
@@ -92,6 +96,7 @@ class _ArchiveLoad:
     def _supply(
         self, name: str, size_bytes: int, dtype: torch.dtype, origin: str
     ) -> UntypedStorage:
+        """Give the unpickler the verified storage of one record, on the device where it belongs."""
         self._check_size(name, size_bytes)
         if name in self._unread:
             self._read_batch(self._unread[name])
@@ -117,12 +122,16 @@ class _ArchiveLoad:
             if wanted and (total_bytes > _BATCH_BYTES or entry.name not in self._unread):
                 break
             del self._unread[entry.name]
-            storage = self._ready[entry.name] = self._home(entry)
+            storage = self._ready[entry.name] = self._storage_for(entry)
             wanted.append((entry, storage.data_ptr()))
         self._extract(wanted)
 
-    def _home(self, entry: ZipEntry) -> UntypedStorage:
-        """Torch's own memory, so that each tensor can be resized, shared and freed by itself."""
+    def _storage_for(self, entry: ZipEntry) -> UntypedStorage:
+        """Return the storage to read a record into: the caller's own if it fits, or else a new one.
+
+        A new one comes from torch's allocator, so each tensor can be resized, shared and freed
+        alone.
+        """
         target = self._in_place.get(entry.name)
         if (
             target is not None
@@ -135,6 +144,7 @@ class _ArchiveLoad:
         return storage
 
     def _check_the_rest(self) -> None:
+        """Verify the records that the unpickler did not ask for."""
         self._extract(
             [
                 (entry, None)
@@ -148,11 +158,12 @@ class _ArchiveLoad:
             raise self._damage([entry.name for entry in damaged], "not as saved, by the checksum")
 
     def _outline(self) -> tuple[Any, dict[int, str]]:
-        """The object with nothing read into its tensors, and the record behind each storage."""
+        """Unpickle the object without reading its tensors. Also return the record name of each storage."""
         storages: list[tuple[UntypedStorage, str]] = []
 
         def supply(name: str, size_bytes: int, *_: object) -> UntypedStorage:
-            # Never touched, so it takes no memory. Not every kind of tensor can be on ``meta``.
+            # This storage is never touched, so it takes no memory. The ``meta`` device would not do,
+            # because some kinds of tensor cannot be on it.
             storages.append((memory.new_storage(size_bytes), name))
             return storages[-1][0]
 
@@ -163,8 +174,9 @@ class _ArchiveLoad:
         return outline, {storage._cdata: name for storage, name in storages}
 
     def _damage(self, records: list[str], how: str) -> DamagedCheckpointError:
+        """Return the error for these damaged records, with the names of their tensors if possible."""
         damaged, names = set(records), []
-        # The names are a courtesy. No failure to find them may hide the damage.
+        # The names only improve the message, so a failure to find them must not hide the damage.
         with suppress(Exception):
             outline, behind = self._outline()
             for place, tensor in trees.tensors(outline):

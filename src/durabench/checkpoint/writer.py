@@ -1,4 +1,4 @@
-"""The durable save."""
+"""``durabench.save``, which writes a checkpoint and returns once it is durable."""
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -20,10 +20,11 @@ from durabench.phases import Phase, timed
 
 @dataclass(frozen=True)
 class Receipt:
-    """How a finished save went."""
+    """What a finished save reports about itself."""
 
     #: ``direct``, or ``buffered`` if any of it went through the page cache.
     io_mode: str
+    #: Seconds by the value of a ``Phase``.
     phases_s: dict[str, float]
 
 
@@ -39,9 +40,9 @@ def last_receipt() -> Receipt | None:
 
 
 def save(obj: object, path: StrPath) -> None:
-    """Saves what ``torch.save`` would, and returns once it is on stable storage.
+    """Save what ``torch.save`` would, and return once it is on stable storage.
 
-    ``torch.load`` reads the file. A crash or an error leaves the old file or the new one, whole.
+    ``torch.load`` can read the file. A crash or an error leaves the old file or the new one, whole.
     """
     path, phases_s = absolute(path), dict[str, float]()
     with timed(phases_s, Phase.SERIALIZE):
@@ -59,8 +60,14 @@ def write_archive(
     phases_s: dict[str, float],
     paced: Callable[[Iterable[int]], Iterable[int]] = iter,
 ) -> Receipt:
-    """``put_storages`` puts those records, headers and trailers included, and returns their CRCs."""
-    # There is no .format_version, which would promise torch's own order and padding of records.
+    """Write a checkpoint file durably. Both the blocking and the background save end here.
+
+    ``put_storages`` puts the ``storage_records`` into the stream, with their headers and trailers,
+    and returns their CRCs. ``paced`` wraps long Python loops, so that they can give way to
+    training.
+    """
+    # No .format_version record is written. It would tell torch that the records have torch's own
+    # order and padding.
     contents = {b"data.pkl": pickled, b"byteorder": sys.byteorder.encode(), b"version": b"3\n"}
     sizes_bytes = ((archive.FOLDER + name, len(data)) for name, data in contents.items())
     last_records = archive.place(sizes_bytes, archive.end_of(storage_records))
@@ -82,6 +89,7 @@ def write_archive(
 def _put_live(
     records: list[ZipRecord], storages: list[UntypedStorage], stream: ChunkStream
 ) -> list[int]:
+    """Put the storages into the stream straight from the live tensors, and return their CRCs."""
     crcs = []
     for record, storage in zip(records, storages, strict=True):
         if storage.nbytes() != record.size_bytes:

@@ -1,4 +1,4 @@
-"""What a strategy is, and what the harness knows of one before it runs."""
+"""What a strategy must do, and what the harness knows about one before it runs."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -13,7 +13,7 @@ from durabench.records.schema import StrategyFacts
 from durabench.snippets.snippet import Snippet
 
 State = dict[str, torch.Tensor]
-#: Each tensor's dtype and shape: what a resuming job knows from having built its model.
+#: Each tensor's dtype and shape. A resuming job knows this much from having built its model.
 Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 #: The calls that durabench's own library needs from a target.
 DURABLE_CALLS = frozenset({"rename", "fsync", "dirsync"})
@@ -22,12 +22,12 @@ DURABLE_CALLS = frozenset({"rename", "fsync", "dirsync"})
 class Strategy(Protocol):
     """A way to save and to resume.
 
-    It may also have ``phases_s`` (seconds by phase) and ``io_mode`` (``direct`` or ``buffered``), which
-    are read after each acknowledgement.
+    It may also have the attributes ``phases_s`` (seconds by phase) and ``io_mode`` (``direct`` or
+    ``buffered``). The harness reads them after each acknowledgement.
     """
 
     def save(self, state: State, step: int) -> Future[Any] | None:
-        """Acknowledges the step by returning ``None``, or by finishing the future."""
+        """Save the state. Returning ``None``, or finishing the returned future, acknowledges the step."""
 
     def load(self) -> State | None: ...
 
@@ -41,7 +41,7 @@ class RankSupport(Enum):
     SHARDED = auto()
     #: All ranks call it together, and it coordinates them itself.
     COLLECTIVE = auto()
-    #: The same, and every rank must see the same directory.
+    #: All ranks call it together, and they must all see the same directory.
     COLLECTIVE_IN_ONE_DIRECTORY = auto()
 
 
@@ -52,21 +52,22 @@ class StrategySpec:
     name: str
     format: str
     build: Callable[[Path, Layout], Strategy]
-    #: How many checkpoints it keeps. One more save than that makes it rotate.
+    #: How many checkpoints it keeps. The save after that many deletes or replaces one.
     keeps: int = 1
     #: Whether a save reuses the old checkpoint's space, rather than needing room beside it.
     in_place: bool = False
-    #: The memory that saving takes beyond the bank's own, in banks.
+    #: How many extra copies of the bank it holds in memory.
     copies: int = 0
-    #: Calls that a target must allow: any of ``rename``, ``link``, ``symlink``, ``fsync``, ``dirsync``.
+    #: The calls that a target must allow: any of ``rename``, ``link``, ``symlink``, ``fsync`` and
+    #: ``dirsync``.
     needs: frozenset[str] = frozenset()
-    #: Distributions whose versions belong in the result file.
+    #: The Python distributions whose versions go in the result file.
     libraries: tuple[str, ...] = ()
-    #: Raises ``BadInputError`` for a bank that it cannot hold.
+    #: A function that raises ``BadInputError`` for a bank that the strategy cannot save.
     check: Callable[[Layout], None] = lambda layout: None
-    #: Its instances share nothing but the directory, so a writer need not load before it saves.
+    #: Whether it keeps nothing in memory between saves, so a writer need not load before it saves.
     stateless: bool = False
-    #: The user's own class, of which nothing is known, so that it is searched more widely.
+    #: Whether it is the user's own class. Nothing is known about one, so it is searched more widely.
     users_own: bool = False
     rank_support: RankSupport = RankSupport.NONE
     #: The code that ``build`` runs, if this is a recipe or calls durabench's own library.
@@ -82,7 +83,10 @@ class StrategySpec:
 
 
 def wait_for_acknowledgement(returned: object) -> None:
-    """Waits on what ``save`` returned, and raises its error. The parent bounds the wait."""
+    """Wait for the future that ``save`` returned, if any, and raise its error.
+
+    There is no timeout here, because the parent process kills a child that takes too long.
+    """
     if returned is None:
         return
     if not callable(result := getattr(returned, "result", None)):

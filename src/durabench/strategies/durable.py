@@ -15,7 +15,7 @@ def spec(background: bool) -> StrategySpec:
         name,
         "torch",
         builder(snippet),
-        copies=int(background),
+        copies=1 if background else 0,
         needs=DURABLE_CALLS,
         libraries=("torch", "zlib-ng"),
         rank_support=RankSupport.SHARDED,

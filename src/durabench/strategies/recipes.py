@@ -24,7 +24,7 @@ def recipe_spec(recipe: Recipe, format_name: str) -> StrategySpec:
         builder(snippet),
         keeps=KEPT if recipe.numbered else 1,
         in_place=recipe.placement is Placement.OVERWRITE,
-        copies=int(recipe.background),
+        copies=1 if recipe.background else 0,
         needs=frozenset(call for call, needed in calls.items() if needed),
         check=_layout_check(snippet),
         stateless=True,

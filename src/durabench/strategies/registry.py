@@ -1,4 +1,4 @@
-"""From what the user typed to a strategy. A new adapter is a module and a row in ``NAMED``."""
+"""Finds the strategy that a user named. A new adapter is a module and a row in ``NAMED``."""
 
 import importlib
 from typing import Any
@@ -17,7 +17,7 @@ from durabench.strategies.recipes import recipe_spec
 from durabench.strategies.systems import SYSTEMS
 from durabench.strategies.user import user_spec
 
-#: Each name's module in this package, and the arguments of that module's ``spec``.
+#: For each name: its module in this package, and the arguments for that module's ``spec``.
 NAMED: dict[str, tuple[str, dict[str, Any]]] = {
     "durable": ("durable", {"background": False}),
     "durable+async": ("durable", {"background": True}),
@@ -27,7 +27,7 @@ NAMED: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def resolve(name: str, format_name: str = "torch") -> StrategySpec:
-    """Only recipes take a format; any other strategy has its own."""
+    """Return the strategy of that name. Only recipes use ``format_name``: the others have their own."""
     format_name = choose("format", format_name, FORMATS)
     if ":" in name:
         return user_spec(name.strip())

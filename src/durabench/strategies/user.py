@@ -1,4 +1,7 @@
-"""``module:Class``: the user's own strategy. It is imported only in children, under their time limit."""
+"""The user's own class as a strategy, named as ``module:Class``.
+
+The module is imported only in child processes, where a time limit applies to it.
+"""
 
 import functools
 import importlib
@@ -37,7 +40,7 @@ def _import_class(name: str, working_directory: str) -> Callable[[Path], Strateg
 
 
 def check_class(name: str) -> None:
-    """Imports the class, so it belongs in a child."""
+    """Raise ``BadInputError`` unless the class has the right methods. Call this in a child process."""
     found = _import_class(name, os.getcwd())
     if missing := [m for m in ("save", "load") if not callable(getattr(found, m, None))]:
         raise BadInputError(f"{name} has no {' or '.join(missing)} method. {_CONTRACT}")
@@ -50,7 +53,8 @@ def check_class(name: str) -> None:
 
 
 def class_spec(name: str, make: Callable[[Path], Strategy]) -> StrategySpec:
-    # It may take a snapshot, and keep two. If it keeps more, the control run finds that out.
+    # These are guesses: that it takes one snapshot, and keeps two checkpoints. The control run
+    # measures how many it really keeps.
     return StrategySpec(
         name,
         "own",

@@ -1,1 +1,1 @@
-"""Timed saves and cold restores."""
+"""Times saves, cold restores, and the raw speed of the storage, each in a child process."""

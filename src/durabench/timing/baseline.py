@@ -1,11 +1,12 @@
-"""The bank's bytes written and flushed with no serializer: what the storage itself can do."""
+"""The baseline: a bank's worth of bytes written and flushed with no serializer.
+
+It shows what the storage itself can do, so that a strategy's speed can be compared with it.
+"""
 
 import errno
-import mmap
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 from durabench.banks import values
 from durabench.banks.spec import TensorSpec
 from durabench.checkpoint.files import flush_file
+from durabench.checkpoint.io.memory import round_up
 from durabench.records.sizes import MIB
 from durabench.system.processes.groups import barrier
 
@@ -25,25 +27,28 @@ _BLOCK_BYTES = 4096
 
 @dataclass(frozen=True)
 class Raw:
+    """The times of one baseline write."""
+
     write_s: float
     flush_s: float
 
 
 def _filled(size_bytes: int, seed: int) -> memoryview:
-    """Page-aligned, as direct I/O needs, and no more repetitive than a bank."""
-    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    """Return page-aligned memory, as direct I/O needs, that compresses no better than a bank."""
+    memory = values.allocate(size_bytes)
     tensor = TensorSpec("raw", torch.float32, (size_bytes // 4,))
     values.fill(np.frombuffer(memory, np.uint64), tensor, np.random.default_rng(seed))
     return memoryview(memory)
 
 
 def raw_write(path: Path, size_bytes: int, seed: int, direct: bool) -> Raw | None:
-    """``None`` where direct I/O is refused: it never falls back. It holds a bank, so run it in a child."""
+    """Time writing and flushing a new file. Return ``None`` if direct I/O is wanted but refused.
+
+    This allocates ``size_bytes`` of memory, so run it in a child process.
+    """
     if direct and not hasattr(os, "O_DIRECT"):
         return None
-    data = _filled(-(-size_bytes // _BLOCK_BYTES) * _BLOCK_BYTES, seed)
+    data = _filled(round_up(size_bytes, _BLOCK_BYTES), seed)
     barrier()
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | (os.O_DIRECT if direct else 0)
@@ -63,7 +68,7 @@ def _timed(descriptor: int, data: memoryview, direct: bool) -> Raw:
 
     started_s = time.perf_counter()
     if direct:
-        # Writes that extend a file take turns. Those within its size run side by side.
+        # The kernel runs writes that extend a file one at a time, so set the size first.
         os.ftruncate(descriptor, len(data))
     with ThreadPoolExecutor(_DIRECT_THREADS if direct else 1) as threads:
         list(threads.map(write, range(0, len(data), _WRITE_BYTES)))

@@ -1,4 +1,4 @@
-"""Peak memory, as the kernel counts it."""
+"""Measures peak memory, as the kernel counts it."""
 
 import resource
 import sys
@@ -11,7 +11,7 @@ from durabench.system.linux.libc import LIBC
 
 
 def _status_bytes() -> dict[str, int]:
-    """Empty where there is no /proc."""
+    """Return the sizes in /proc/self/status by field name, or nothing where there is no /proc."""
     with suppress(OSError):
         lines = map(str.split, Path("/proc/self/status").read_text().splitlines())
         return {words[0]: int(words[1]) * 1024 for words in lines if words[2:] == ["kB"]}
@@ -19,11 +19,11 @@ def _status_bytes() -> dict[str, int]:
 
 
 class MemoryMeter:
-    """How far this process's resident memory has risen, at most, since the meter was made."""
+    """Measures the highest rise in this process's resident memory since the meter was made."""
 
     def __init__(self) -> None:
         with suppress(AttributeError):
-            # Free memory that the allocator still holds would be reused without being counted.
+            # Return free memory to the kernel, or the allocator would reuse it without any rise.
             LIBC.malloc_trim(0)
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")  # Resets our own high-water mark.
@@ -31,7 +31,11 @@ class MemoryMeter:
         self._start_file_bytes = _status_bytes().get("RssFile:", 0)
 
     def peak_bytes(self, less_code: bool = True) -> int:
-        """A forked process maps its libraries' code anew, which costs no memory and is left out."""
+        """Return the peak rise. With ``less_code``, pages that are mapped from files do not count.
+
+        A forked process maps its libraries' code anew as it runs, which looks like a rise but uses
+        no more memory.
+        """
         status = _status_bytes()
         unit = 1 if sys.platform == "darwin" else 1024
         peak = status.get("VmHWM:") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
@@ -40,7 +44,7 @@ class MemoryMeter:
 
 
 def helpers_bytes(pid: int) -> int:
-    """The memory held by the processes that ``pid`` started, and by no one else."""
+    """Return the memory that the descendants of ``pid`` hold and share with no other process."""
     total = 0
     with suppress(psutil.Error):
         for helper in psutil.Process(pid).children(recursive=True):

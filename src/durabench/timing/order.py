@@ -8,6 +8,9 @@ _T = TypeVar("_T")
 
 
 def interleaved(cells: Sequence[_T], rounds: int, seed: int) -> list[tuple[int, _T]]:
-    """Every cell once a round, shuffled anew each time, so that a slow minute falls on all alike."""
+    """Return each round's number with each cell, in an order that is shuffled for every round.
+
+    Then a spell in which the storage is slow affects all cells alike.
+    """
     chance = random.Random(seed)
     return [(n, cell) for n in range(1, rounds + 1) for cell in chance.sample(cells, len(cells))]

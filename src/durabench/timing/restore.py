@@ -1,4 +1,4 @@
-"""A cold load in a fresh process, which also verifies the save that was timed."""
+"""Times a load in a fresh process. This also verifies the save that was timed."""
 
 import mmap
 import time
@@ -18,13 +18,16 @@ from durabench.timing.memory import MemoryMeter
 
 @dataclass(frozen=True)
 class Restored:
+    """The result of one timed load."""
+
+    #: Which step came back, or ``None`` if the loader returned nothing.
     loaded: Loaded | None
     seconds: float
     memory_bytes: int
 
 
 def _touch(state: object) -> None:
-    """A loader that only maps its file has not read it yet."""
+    """Read a byte of every page, because a loader that only maps its file has not read it yet."""
     for tensor in state.values() if isinstance(state, Mapping) else ():
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and tensor.is_cpu:
             raw_bytes(tensor)[:: mmap.PAGESIZE].sum()
@@ -39,7 +42,11 @@ def restore(
     timeout_s: float,
     join_group: Callable[[], None],
 ) -> Restored:
-    """Evict the files first."""
+    """Load from the directory in a child process, and return the time, the memory and the step.
+
+    This does not evict the files from the page cache. For a cold load, the caller must do that
+    first.
+    """
 
     def load() -> Restored:
         join_group()
@@ -50,7 +57,7 @@ def restore(
         state = strategy.load()
         _touch(state)
         seconds = time.perf_counter() - started_s
-        # Mapped tensors look like code to the kernel, and here they count.
+        # The kernel counts mapped tensors together with code, so here file pages must count.
         memory_bytes = meter.peak_bytes(less_code=False)
         loaded = None if state is None else fingerprint.identify(state, range(last_step + 1))
         barrier()

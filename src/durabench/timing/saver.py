@@ -1,4 +1,4 @@
-"""A process that holds a bank and a strategy, and times one save each time that it is asked to."""
+"""Times saves in a child process, which holds a bank and a strategy and saves when asked to."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +21,11 @@ _POLLS_PER_MEMORY_POLL = 64
 
 @dataclass(frozen=True)
 class Saved:
+    """The measurements of one save. Times count from the call to ``save``."""
+
     step: int
+    #: Until ``save`` returned, until the step was acknowledged, and until its bytes were on stable
+    #: storage.
     stall_s: float
     ack_s: float
     durable_s: float
@@ -32,6 +36,8 @@ class Saved:
 
 
 class TimedWriter:
+    """The parent's handle on the child process that saves."""
+
     def __init__(self, child: Child, directory: Path, timeout_s: float) -> None:
         self._child = child
         self._directory = directory
@@ -39,12 +45,16 @@ class TimedWriter:
         self.fingerprint: Fingerprint = child.receive(timeout_s)
 
     def advance(self) -> None:
-        """Moves the bank on a step, and settles: nothing of earlier saves is dirty or cached."""
+        """Move the bank to its next step, and flush and evict the files of earlier saves."""
         self._child.channel.send("advance")
         self._child.receive(self._timeout_s)
 
     def save(self) -> Saved:
-        """Returns once the bytes are durable. Meanwhile it samples what only an outsider can."""
+        """Have the child save, and return once the bytes are durable.
+
+        Meanwhile this samples the directory's size and the memory of any processes that the
+        strategy started. The child could not do that without slowing the save.
+        """
         self._child.channel.send("save")
         deadline_s = time.monotonic() + self._timeout_s
         disk_bytes = others_bytes = polls = 0
@@ -72,7 +82,7 @@ def _timed_save(strategy: Strategy, bank: Bank, directory: Path, meter: MemoryMe
     if returned is not None:
         wait_for_acknowledgement(returned)
         ack_s = time.perf_counter() - started_s
-    # Even after a strategy's own flushes: finding nothing left to do is what proves them.
+    # Flush even if the strategy claims to have. If it really did, this takes almost no time.
     flush_tree(directory)
     durable_s = time.perf_counter() - started_s
     phases_s = dict(getattr(strategy, "phases_s", {}))
@@ -103,6 +113,8 @@ def started_saver(
     timeout_s: float,
     join_group: Callable[[], None],
 ) -> Iterator[TimedWriter]:
+    """Start the child process, yield its handle, and end the process after the block."""
+
     def body(channel: Channel) -> None:
         join_group()
         _serve(channel, strategy, bank, directory)

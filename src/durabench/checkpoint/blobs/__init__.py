@@ -1,1 +1,1 @@
-"""Named tensors and strings in one file. ``durabench.blobs`` is the public face."""
+"""Blobs: named tensors and strings in one file. Users import them from ``durabench.blobs``."""

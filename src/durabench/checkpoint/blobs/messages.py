@@ -1,4 +1,4 @@
-"""minidb's protobuf messages, described at import so that nothing needs protoc."""
+"""minidb's protobuf messages. They are built at import, so that nothing needs protoc."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from numpy.typing import NDArray
 
 _PACKAGE = "durabench.minidb"
-# A run of packed floats is, on the wire, a string of their bytes. Declared so, it is copied whole, and
-# never passes through Python's doubles, which would change the bits of a signalling NaN.
+# Packed floats are encoded exactly like a string of their bytes, so the float fields are declared as
+# bytes. They are then copied whole, and never pass through Python's doubles, which would change the
+# bits of a signalling NaN.
 _SCHEMA = {
     "Segment": ("optional int64 begin 1", "optional int64 end 2"),
     "DeviceOption": ("optional int32 device_type 1", "optional int32 index 2"),
@@ -51,7 +52,7 @@ def _blob_class() -> Any:
                 field.type, field.type_name = kinds.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
             else:
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
-    # A pool of our own cannot clash with Caffe2's or ONNX's messages of the same names.
+    # In a descriptor pool of their own, these cannot clash with Caffe2's or ONNX's messages.
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"{_PACKAGE}.BlobProto"))
@@ -61,10 +62,10 @@ BlobProto: Any = _blob_class()
 
 
 def add_integers(message: Any, field: str, values: NDArray[Any]) -> None:
-    """Does what ``extend`` would, without a Python object for each value.
+    """Append the values to a repeated field, without making a Python object for each.
 
-    Varints padded to one width take numpy a few passes to make. The library parses those, and later
-    writes them in their shortest form.
+    numpy can encode varints quickly if all are padded to one width. The protobuf library parses
+    those, and later writes them in their shortest form.
     """
     if field == "int64_data":
         bits, unsigned = 64, values.view(np.uint64)

@@ -1,7 +1,10 @@
-"""Caffe2's minidb: records of key length, value length, key and ``BlobProto``, one after another.
+"""Writes and reads Caffe2's minidb format.
 
-It has no footer and no checksum. Damage inside a value, or a cut that falls exactly between two blobs,
-cannot be seen from the file alone.
+A file is a sequence of records, each a key length, a value length, a key and a ``BlobProto``. A
+large tensor is split into chunks, with a record for each.
+
+The format has no footer and no checksum. So the file alone cannot show damage inside a value, or a
+cut that falls exactly between two blobs.
 """
 
 import math
@@ -34,9 +37,11 @@ _CPU, _CUDA = 0, 1
 
 
 class _Coding(NamedTuple):
+    """How minidb stores the tensors of one dtype."""
+
     data_type: int
     field: str
-    #: What the numbers in that field are.
+    #: The numpy dtype of the numbers in that field.
     stored_as: str
 
 
@@ -56,7 +61,7 @@ _DTYPES = {coding.data_type: dtype for dtype, coding in _CODINGS.items()}
 
 
 def write(blobs: Mapping[str, Blob], file: BinaryIO) -> None:
-    """A chunk at a time, so that it holds no copy of a tensor."""
+    """Write the blobs a chunk at a time, so that no whole tensor is ever copied."""
     for name, blob in blobs.items():
         for key, message in _messages(name, blob):
             value = message.SerializeToString()
@@ -94,7 +99,7 @@ def _messages(text: str, blob: Blob) -> Iterator[tuple[bytes, Any]]:
 
 
 def read(path: Path, names: Collection[str] | None = None) -> Iterator[StoredBlob]:
-    """Yields each blob once it is whole. Only at the end is the file known to have been."""
+    """Yield each blob once all of its chunks are read. Damage may still be raised after the last."""
     wanted = None if names is None else {name.encode() for name in names}
     with path.open("rb") as file:
         file_bytes = os.fstat(file.fileno()).st_size
@@ -107,6 +112,7 @@ def read(path: Path, names: Collection[str] | None = None) -> Iterator[StoredBlo
 def _records(
     file: BinaryIO, file_bytes: int, wanted: set[bytes] | None
 ) -> Iterator[tuple[bytes, Any]]:
+    """Yield the key and the message of each wanted record, and seek past the others."""
     if not file_bytes:
         raise ValueError("it is empty")
     while (offset := file.tell()) < file_bytes:
@@ -153,14 +159,15 @@ def _name(key: bytes, message: Any) -> str:
 
 
 class _TensorAssembly:
-    """One tensor, filled from chunks that come in any order."""
+    """One tensor, filled from chunks that may come in any order."""
 
     def __init__(self, name: str, first: Any, file_bytes: int) -> None:
         self._name = name
         self._form = self._shape, data_type, self._device = _form(first)
         self._segments: list[tuple[int, int]] = []
         self.missing = math.prod(self._shape)
-        # Each element takes a byte at the least, so a damaged shape cannot exhaust the memory.
+        # Each element takes at least one byte of the file. Checking that keeps a damaged shape from
+        # exhausting the memory.
         if min(self._shape, default=0) < 0 or self.missing > file_bytes:
             raise ValueError(f"the file is too short for {name!r}, of shape {list(self._shape)}")
         self._tensor: Tensor | None = None
@@ -179,7 +186,7 @@ class _TensorAssembly:
         self._flat = self._tensor.view(-1).numpy().view(_CODINGS[self._tensor.dtype].stored_as)
 
     def add(self, part: Any) -> bool:
-        """Whether that made it whole."""
+        """Copy one chunk into the tensor, and return whether the tensor is now complete."""
         if _form(part) != self._form:
             raise ValueError(f"the chunks of {self._name!r} differ in shape, type or device")
         begin, end = 0, len(self._flat)
@@ -206,12 +213,12 @@ class _TensorAssembly:
         if self._tensor is None:
             return np.array(list(part.string_data), object)
         field, dtype = _CODINGS[self._tensor.dtype].field, self._flat.dtype
-        if part.HasField("byte_data"):  # Where later releases of Caffe2 can put the small types.
+        if part.HasField("byte_data"):  # Later releases of Caffe2 can put small dtypes here.
             return np.frombuffer(part.byte_data, dtype.newbyteorder("<"))
         if dtype.kind == "f":
             return np.frombuffer(b"".join(getattr(part, field)), dtype.newbyteorder("<"))
         values = np.asarray(getattr(part, field))
-        # A bool may be any byte, as in a tensor from torch.empty: what was saved must load.
+        # Bools are checked as bytes. One from torch.empty can hold any byte, and it must load again.
         limits = np.iinfo(dtype)
         if len(values) and not limits.min <= values.min() <= values.max() <= limits.max:
             raise ValueError(f"{self._name!r} has values that {self._tensor.dtype} cannot hold")
@@ -219,6 +226,7 @@ class _TensorAssembly:
 
 
 def _form(part: Any) -> tuple[tuple[int, ...], int, str]:
+    """Return a chunk's shape, data type and device, which must be the same for the whole tensor."""
     detail = part.device_detail
     device = f"cuda:{detail.index}" if detail.device_type == _CUDA else "cpu"
     return tuple(part.dims), part.data_type if part.HasField("data_type") else _FLOAT, device

@@ -1,4 +1,4 @@
-"""Saving and loading blobs, under any type of database."""
+"""Saves and loads blobs, in a file format that is chosen by its ``db_type``."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from durabench.checkpoint.blobs import minidb, torch_zip
-from durabench.checkpoint.blobs.types import Blob, Contents, as_blob
+from durabench.checkpoint.blobs.types import Blob, StoredBlob, as_blob
 from durabench.checkpoint.files import StrPath, absolute
 from durabench.checkpoint.io.replace import replacing
 
 _Write = Callable[[Mapping[str, Blob], BinaryIO], None]
-_Read = Callable[[Path, Collection[str] | None], Contents]
+_Read = Callable[[Path, Collection[str] | None], Iterable[StoredBlob]]
 
 
 @dataclass(frozen=True)
 class DbType:
+    """One file format for blobs: how to save it durably, and how to read it."""
+
     save: Callable[[Mapping[str, Blob], Path], None]
     read: _Read
     #: Whether ``read`` notices any change to the file.
@@ -38,7 +40,7 @@ _TYPES = {
 
 
 def register(db_type: str, write: _Write, read: _Read) -> None:
-    """Adds a type of database, whose saves are as durable as those of the others.
+    """Add a file format. Its saves are as durable as those of the built-in formats.
 
     ``write(blobs, file)`` fills a binary file that is already open. ``read(path, names)`` yields
     ``(name, blob, device it was saved from)`` for at least those names, or for all if ``None``.
@@ -59,7 +61,7 @@ def find_type(db_type: str) -> DbType:
 
 
 def save(blobs: Mapping[str, object], db: StrPath, db_type: str = "minidb") -> None:
-    """Replaces the file ``db``, and returns once it is on stable storage."""
+    """Replace the file ``db``, and return once it is on stable storage."""
     kind = find_type(db_type)
     checked = {name: as_blob(name, value) for name, value in blobs.items()}
     if not checked:
@@ -76,9 +78,9 @@ def load(
     keep_device: bool = False,
     device: torch.device | str = "cpu",
 ) -> dict[str, Any]:
-    """The blobs of those names, or all of them.
+    """Return the blobs with those names, or all of them.
 
-    Tensors go to ``device``, or with ``keep_device`` to the one that they were saved from.
+    Tensors go to ``device`` or, with ``keep_device``, to the device that they were saved from.
     """
     kind, device = find_type(db_type), torch.device(device)
     wanted = None if names is None else dict.fromkeys([names] if isinstance(names, str) else names)
@@ -87,7 +89,7 @@ def load(
         if wanted is not None and name not in wanted:
             continue
         if isinstance(blob, Tensor):
-            blob = blob.to(_still_here(origin, name, db) if keep_device else device)
+            blob = blob.to(_original_device(origin, name, db) if keep_device else device)
         blobs[name] = blob
     if wanted is None:
         return blobs
@@ -96,7 +98,8 @@ def load(
     return {name: blobs[name] for name in wanted}
 
 
-def _still_here(origin: str, name: str, db: StrPath) -> torch.device:
+def _original_device(origin: str, name: str, db: StrPath) -> torch.device:
+    """Return the device that a tensor was saved from, or raise if this machine lacks it."""
     kind, _, index = origin.partition(":")
     if kind == "cuda" and int(index or 0) not in range(torch.cuda.device_count()):
         raise RuntimeError(

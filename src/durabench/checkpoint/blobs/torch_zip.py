@@ -1,4 +1,4 @@
-"""Blobs as a dict in the durable writer's own file, which has checksums and which ``torch.load`` reads."""
+"""Stores blobs as a dict with ``durabench.save``. The file has checksums, and ``torch.load`` reads it."""
 
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -15,10 +15,11 @@ def save(blobs: Mapping[str, Blob], path: Path) -> None:
     storages: set[int] = set()
     for name, blob in blobs.items():
         if isinstance(blob, bytes):
-            # Empty bytes pickle as a call that weights_only refuses.
+            # Empty bytes are saved as None, because they pickle as a call that weights_only refuses.
             contents[name] = blob or None
             continue
-        # A view would take its whole storage along, and come back tied to the other views.
+        # A view is cloned, or its whole storage would be saved and it would load tied to other
+        # views.
         storage = blob.untyped_storage()
         alone = storage.nbytes() == blob.nbytes and storage._cdata not in storages
         storages.add(storage._cdata)

@@ -1,7 +1,7 @@
-"""What a blob can be, and how tensors of any other dtype travel as one."""
+"""The types that a blob can have, and how a tensor of any other dtype is stored as a blob."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ Blob = Tensor | bytes
 #: A blob's name, its value on the host, and the device that it was saved from. Caffe2's own files can
 #: also hold tensors of strings, which come as numpy arrays of ``bytes``.
 StoredBlob = tuple[str, Blob | NDArray[Any], str]
-Contents = Iterable[StoredBlob]
 
 DTYPES = (
     torch.float16,
@@ -33,7 +32,13 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def copy_of_array(array: NDArray[Any] | np.generic) -> Tensor:
+    """Return a copy as a tensor. Torch needs native byte order and positive strides."""
+    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+
+
 def as_blob(name: object, value: object) -> Blob:
+    """Return the value as a blob, or raise if it or its name cannot be stored."""
     if not isinstance(name, str) or not name:
         raise ValueError(f"A blob's name must be a string that is not empty, not {name!r}.")
     if isinstance(value, bytes):
@@ -41,7 +46,7 @@ def as_blob(name: object, value: object) -> Blob:
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.name not in map(dtype_name, DTYPES):
             raise _wrong_dtype(name, value.dtype.name)
-        value = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        value = copy_of_array(value)
     if not isinstance(value, Tensor):
         kind = type(value).__name__
         raise TypeError(f"Blob {name!r} is of type {kind}. Give a tensor, a numpy array or bytes.")
@@ -66,14 +71,18 @@ def check_dense(name: str, tensor: Tensor) -> None:
 
 
 def flattened(tensor: Tensor) -> Tensor:
-    """Its values in order, with no copy where they lie so already."""
+    """Return the tensor's values in one dimension. They are copied only if they are not contiguous."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # One element counts as contiguous under any stride, which a view as another dtype refuses.
+    # A single element counts as contiguous with any stride, but viewing it as another dtype needs a
+    # stride of 1.
     return dense.as_strided((dense.numel(),), (1,))
 
 
 def to_words(tensor: Tensor) -> Tensor:
-    """Any dtype's bits, in float32: minidb stores that as it is, while it spells integers out."""
+    """Return the tensor's bits as float32, which minidb stores unchanged.
+
+    Integers would not do, because minidb encodes each as a varint.
+    """
     data = flattened(tensor).view(torch.uint8)
     if data.numel() % 4 or data.storage_offset() % 4:
         data = torch.cat([data, data.new_zeros(-data.numel() % 4)])
@@ -81,6 +90,7 @@ def to_words(tensor: Tensor) -> Tensor:
 
 
 def from_words(words: Tensor, dtype_text: str, shape: Sequence[int]) -> Tensor:
+    """Undo ``to_words``."""
     dtype = getattr(torch, dtype_text)
     size_bytes = math.prod(shape) * dtype.itemsize
     return flattened(words).view(torch.uint8)[:size_bytes].view(dtype).reshape(tuple(shape))

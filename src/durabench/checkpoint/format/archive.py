@@ -1,8 +1,11 @@
-"""The zip that ``torch.load`` reads: where each record goes, and the bytes around it.
+"""The layout of the zip file that ``torch.load`` reads, and the zip's own headers.
 
-Records are stored, not compressed, and start at multiples of 64 bytes. Each is followed by its CRC,
-so the file can be written in one pass. The storages come first: their places then depend on their
-sizes alone, and a snapshot can be copied into place before the pickle is finished.
+A record is one member of the zip: a header, the payload, and a trailer with the CRC. Because the
+CRC follows the payload, the file can be written in one pass. Payloads are not compressed, and start
+at multiples of 64 bytes.
+
+The storages come first. Their offsets then depend only on their sizes, so a snapshot can be copied
+into place before the pickle is finished.
 """
 
 import struct
@@ -14,8 +17,9 @@ FOLDER = b"archive/"
 ZIP64_FROM_BYTES = 0xFFFFFFFF
 
 _ALIGNMENT_BYTES = 64
+#: A narrow field holds this value when the real one is in a zip64 field.
 _WIDE = 0xFFFFFFFF
-_VERSION = 45  # Of the zip format: the first with zip64.
+_VERSION = 45  # The first version of the zip format that has zip64.
 _FLAGS = 0x0808  # The CRC follows the payload, and names are UTF-8.
 _DATE = 0x21  # 1980-01-01, so that equal states give equal files.
 
@@ -34,19 +38,24 @@ _END = struct.Struct("<4s4H2IH")
 
 
 class ZipRecord(NamedTuple):
+    """The name, size and position of one record that is to be written."""
+
     name: bytes
     size_bytes: int
-    #: In the file: of its header, of its payload, and of whatever follows its trailer.
+    #: The file offsets of the header, of the payload, and of the first byte after the trailer.
     start: int
     payload: int
     end: int
 
 
 def place(sizes_bytes: Iterable[tuple[bytes, int]], start: int = 0) -> list[ZipRecord]:
+    """Lay out records of these names and sizes one after another, from the offset ``start``."""
     records = []
     for name, size_bytes in sizes_bytes:
         wide = size_bytes >= ZIP64_FROM_BYTES
-        payload = start + LOCAL_HEADER.size + len(name) + wide * len(_LOCAL_ZIP64) + _EXTRA.size
+        payload = start + LOCAL_HEADER.size + len(name) + _EXTRA.size
+        if wide:
+            payload += len(_LOCAL_ZIP64)
         payload += -payload % _ALIGNMENT_BYTES
         end = payload + size_bytes + (_WIDE_TRAILER if wide else _TRAILER).size
         records.append(ZipRecord(name, size_bytes, start, payload, end))
@@ -79,7 +88,7 @@ def trailer(record: ZipRecord, crc: int) -> bytes:
 
 
 def directory(records: Sequence[ZipRecord], crcs: Iterable[int]) -> bytes:
-    """All that follows the last record."""
+    """Return the zip's central directory and end records, which follow the last record."""
     entries = b"".join(_entries(records, crcs))
     count, size, start = len(records), len(entries), end_of(records)
     short_count = min(count, 0xFFFF)
@@ -96,11 +105,9 @@ def directory(records: Sequence[ZipRecord], crcs: Iterable[int]) -> bytes:
 
 
 def file_bytes(records: Sequence[ZipRecord]) -> int:
-    """The size of the finished file."""
-    entries_bytes = sum(
-        _ENTRY.size + len(record.name) + _ENTRY_ZIP64.size * (record.end >= ZIP64_FROM_BYTES)
-        for record in records
-    )
+    """Return the size of the finished file."""
+    entries_bytes = sum(_ENTRY.size + len(record.name) for record in records)
+    entries_bytes += sum(_ENTRY_ZIP64.size for record in records if record.end >= ZIP64_FROM_BYTES)
     return end_of(records) + entries_bytes + _END_ZIP64.size + _END_LOCATOR.size + _END.size
 
 
@@ -115,4 +122,5 @@ def _entries(records: Sequence[ZipRecord], crcs: Iterable[int]) -> Iterator[byte
 
 
 def _narrow(number: int) -> int:
+    """Return what a 32-bit field holds for this number."""
     return _WIDE if number >= ZIP64_FROM_BYTES else number

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's records in parallel, and checking each against its CRC on the way."""
+"""Reads records out of an open checkpoint, and checks each against its CRC."""
 
 import errno
 import os
@@ -17,19 +17,26 @@ from durabench.checkpoint.io.disk import DiskFile
 from durabench.checkpoint.io.memory import CHUNK_BYTES
 
 _READERS = 8
-#: What ``zipfile`` raises on bytes that make no sense.
-_NONSENSE = (zipfile.BadZipFile, ValueError, RuntimeError, EOFError, OverflowError, struct.error)
+#: The errors that ``zipfile`` raises on a damaged file.
+_PARSE_ERRORS = (
+    zipfile.BadZipFile,
+    ValueError,
+    RuntimeError,
+    EOFError,
+    OverflowError,
+    struct.error,
+)
 
 
 class Extractor:
-    """The records of one open checkpoint. A save that replaces it meanwhile does not disturb it."""
+    """Reads the records of one open checkpoint, even if a save replaces the file meanwhile."""
 
     def __init__(self, path: str, file: BinaryIO) -> None:
         self.path = path
         with self._parsing():
             self._zip = zipfile.ZipFile(file)
             self.entries = list_entries(self._zip, os.fstat(file.fileno()).st_size)
-        #: ``torch.serialization.set_crc32_options(False)`` leaves every one at zero.
+        #: After ``torch.serialization.set_crc32_options(False)``, torch writes every CRC as zero.
         self.has_crcs = any(entry.info.CRC for entry in self.entries.values())
         self._descriptor = file.fileno()
 
@@ -45,7 +52,10 @@ class Extractor:
         return bytes(data)
 
     def extract(self, wanted: Sequence[tuple[ZipEntry, int | None]]) -> list[ZipEntry]:
-        """Reads each record, in the file's order, to its address. Returns those that are damaged."""
+        """Read each record to its address in memory, and return the entries that are damaged.
+
+        The records must be in the file's order. One whose address is ``None`` is only checked.
+        """
         transfers = [RecordRead(entry, address) for entry, address in wanted]
         stored = [each for each in transfers if not each.entry.info.compress_type]
         span_bytes = sum(each.entry.end - each.entry.start for each in stored)
@@ -62,7 +72,7 @@ class Extractor:
         return crc == transfer.entry.info.CRC if self.has_crcs else crc is not None
 
     def _inflate(self, transfer: RecordRead) -> None:
-        """Torch never compresses, but it reads a checkpoint that a zip tool has repacked."""
+        """Read a compressed record. Torch never writes one, but a zip tool may repack a checkpoint."""
         with (
             self._parsing(),
             self._zip.open(transfer.entry.info) as member,
@@ -76,10 +86,12 @@ class Extractor:
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:
+        """Turn the errors that a damaged zip causes into ``DamagedCheckpointError``."""
         try:
             yield
-        except (*_NONSENSE, zlib.error, OSError) as error:
-            # A damaged offset leads to a seek before the start. Other failures are the system's.
+        except (*_PARSE_ERRORS, zlib.error, OSError) as error:
+            # A damaged offset causes a seek before the start of the file, which gives EINVAL. Any
+            # other errno is a failure of the system, and says nothing about the file.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
             raise self.damage(f"it is cut short, torn, or not a checkpoint ({error})") from error

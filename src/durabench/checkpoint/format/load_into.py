@@ -1,4 +1,4 @@
-"""Loading into tensors that exist already."""
+"""Loads a checkpoint into tensors that already exist, for ``load(..., into=...)``."""
 
 import inspect
 from collections.abc import Iterator, Mapping, MappingView
@@ -12,13 +12,16 @@ from durabench.checkpoint.format.trees import TreePath
 
 
 class LoadTargets:
-    """The tensors of ``into``, matched by place with those of a checkpoint."""
+    """The tensors of ``into``, each matched with the tensor at the same position in a checkpoint."""
 
     def __init__(self, into: object, saved: object, records: Mapping[int, str]) -> None:
-        """``saved`` need not have its contents. ``records`` names its storages, by identity."""
+        """Check that the tensors match. The tensors of ``saved`` need not have been read yet.
+
+        ``records`` gives the record name of each storage in ``saved``, by the storage's identity.
+        """
         optimizers: set[TreePath] = set()
         for place, leaf in trees.leaves(into):
-            # Passing over it would leave a model untrained with no sign.
+            # Skipping a module or an optimizer would silently leave it unrestored.
             if hasattr(leaf, "state_dict"):
                 raise ValueError(f"In `into`, replace {trees.name(place)} with its state_dict().")
             if inspect.isroutine(leaf) or isinstance(leaf, Iterator | MappingView):
@@ -26,6 +29,7 @@ class LoadTargets:
                     f"In `into`, {trees.name(place)} is a {type(leaf).__name__}. Give a dict, list or "
                     "tuple of tensors, such as model.state_dict()."
                 )
+            # An optimizer's state dict has leaves at param_groups/N/params/M.
             if place[-2:-1] == ("params",) and place[-4:-3] == ("param_groups",):
                 optimizers.add(place[:-4])
         self._tensors = dict(trees.tensors(into))
@@ -37,9 +41,10 @@ class LoadTargets:
                     f"The optimizer in `into` has no tensor for {trees.name(place)}, as is so before "
                     "its first step. Leave it out, and restore it with load_state_dict()."
                 )
-        #: Storages that a record can be read straight into, by the record's name.
+        #: The storages that a record can be read straight into, by the record's name.
         self.storages: dict[str, UntypedStorage] = {}
-        #: Every record that a target needs. It need not go to the device that it was saved from.
+        #: The names of all records that a target needs. These are not moved to the device that they
+        #: were saved from, since they end up in the target.
         self.records: set[str] = set()
         claimed: set[int] = set()
         for place, target in self._tensors.items():
@@ -53,7 +58,7 @@ class LoadTargets:
                     self.storages[names[0]] = storage
 
     def fill(self, loaded: Any) -> Any:
-        """Copies what was not read in place, and returns ``loaded`` with the targets in it."""
+        """Copy what was not read in place, and return ``loaded`` with the targets in it."""
         sources = dict(trees.tensors(loaded))
         for place, target in self._tensors.items():
             source = sources[place]
@@ -61,7 +66,7 @@ class LoadTargets:
                 with torch.inference_mode(target.is_inference()), torch.no_grad():
                     target.copy_(source)
             elif not target.is_inference():
-                # So that autograd notices, as it would any other change in place.
+                # Tell autograd of the change, as any other in-place operation would.
                 torch.autograd.graph.increment_version(target)
             loaded = trees.replace(loaded, place, target)
         return loaded
@@ -86,7 +91,7 @@ def _check(targets: dict[TreePath, Tensor], sources: dict[TreePath, Tensor]) -> 
 
 
 def _same_bytes(source: Tensor, target: Tensor) -> bool:
-    """Whether a copy of one storage over the other is a copy of the tensor, and of nothing else."""
+    """Return whether copying one storage over the other copies the tensor, and nothing else."""
     return (
         _is_its_storage(source) and _is_its_storage(target) and source.stride() == target.stride()
     )

@@ -1,4 +1,4 @@
-"""Files in torch's format from before 1.6: five pickles and then the storages, with no checksum."""
+"""Loads files from before torch 1.6, which hold five pickles and then the storages, with no checksum."""
 
 import pickle
 import pickletools
@@ -19,7 +19,8 @@ def load(path: str, file: BinaryIO, map_location: MapLocation, weights_only: boo
     try:
         return torch.load(file, map_location, weights_only=weights_only, mmap=False)
     except Exception as error:
-        # A torn pickle raises anything at all, even what a refusal of ``weights_only`` does.
+        # An incomplete pickle can raise any error, even the one with which ``weights_only`` refuses
+        # a file. So look at the pickles to tell damage from a refusal.
         if str(error).startswith("unexpected EOF") or not _has_whole_pickles(file):
             raise DamagedCheckpointError(f"{path} is damaged: it is cut short.") from error
         raise

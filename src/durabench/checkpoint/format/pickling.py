@@ -1,8 +1,10 @@
-"""An object, split into the pickle that ``torch.load`` expects and the storages that it refers to.
+"""Splits an object into the pickle that ``torch.load`` expects and the storages that it refers to.
 
-Torch takes tens of microseconds to pickle a tensor: longer than it takes to copy a small one. So the
-pickler leaves a mark in the place of each ordinary tensor, and ``CapturedObject.pickle`` later spells out the
-same call that torch would have. Any other kind of tensor is left to its own ``__reduce_ex__``.
+Torch takes tens of microseconds to pickle a tensor, which is longer than it takes to copy a small
+one. So the pickler only leaves a mark in the place of each ordinary tensor.
+``CapturedObject.pickle`` later replaces each mark with that tensor's pickle, and a background save
+does so after the caller has gone on. Any other kind of tensor is pickled at once, by its own
+``__reduce_ex__``.
 """
 
 import io
@@ -25,7 +27,8 @@ from durabench.checkpoint.format.tensor_pickles import (
 )
 from durabench.checkpoint.io.memory import CPU
 
-# Random, so that no user's data can hold it. A number, because the pickler never abbreviates those.
+# The mark is random, so that no user's data can contain it. It is a number because the pickler
+# writes a number out in full every time, and never as a reference to an earlier one.
 _MARK = int.from_bytes(b"\x01" + os.urandom(16))
 _MARK_BYTES = pickle.dumps(_MARK, PROTOCOL)[2:-1] + pickle.BINPERSID
 _NEVER_TENSORS = frozenset({str, int, float, bool, tuple, list, dict, type(None)})
@@ -33,7 +36,7 @@ _NEVER_TENSORS = frozenset({str, int, float, bool, tuple, list, dict, type(None)
 
 @dataclass(frozen=True)
 class _MarkedTensors:
-    """The marked tensors, a column for each fact. Reading by column is several times faster."""
+    """The marked tensors, with one list for each fact. That is several times faster to gather."""
 
     identities: list[int]
     keys: list[int]
@@ -46,7 +49,7 @@ class _MarkedTensors:
 
 @dataclass(frozen=True)
 class CapturedObject:
-    """All of an object but its tensors' contents. Later changes to the object do not reach it."""
+    """Everything about an object but its tensors' contents. Later changes to it have no effect here."""
 
     sizes_bytes: list[int]
     _locations: list[str]
@@ -58,6 +61,7 @@ class CapturedObject:
         return self._locations.count("cpu") == len(self._locations)
 
     def pickle(self, paced: Callable[[Iterable[bytes]], Iterable[bytes]] = iter) -> bytes:
+        """Return the finished pickle. ``paced`` wraps the loop over the tensors."""
         first, *between = self._outline.split(_MARK_BYTES)
         parts = [first]
         for tensor, following in zip(paced(self._tensors()), between, strict=True):
@@ -76,7 +80,10 @@ class CapturedObject:
 
 
 def capture(obj: object) -> tuple[CapturedObject, list[UntypedStorage]]:
-    """The storages are in the order of their keys, and still hold the live tensors' memory."""
+    """Capture the object, and also return its storages in the order of their keys.
+
+    The storages are not copies: they are the memory of the live tensors.
+    """
     outline, tensors, storages = io.BytesIO(), list[Tensor](), _StorageKeys()
     pickler = _Pickler(outline, tensors, storages)
     pickler.dump(obj)
@@ -127,6 +134,8 @@ class _StorageKeys:
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that writes a mark for each ordinary tensor, and a reference for each bare storage."""
+
     def __init__(self, file: io.BytesIO, tensors: list[Tensor], storages: _StorageKeys) -> None:
         super().__init__(file, PROTOCOL)
         self._tensors = tensors

@@ -21,21 +21,24 @@ from durabench.checkpoint.runtime.pool import ThreadPool
 
 @dataclass(slots=True)
 class RecordRead:
+    """The progress of reading one record."""
+
     entry: ZipEntry
-    #: Where the payload goes. With ``None`` it is only checked.
+    #: The memory address that the payload is copied to. With ``None`` it is only checked.
     address: int | None
-    #: Of a record that takes several reads: where its payload is in the file, once that is known.
+    #: For a record that takes several reads: the file offset of its payload, once that is known.
     payload: int | None = None
-    #: The CRC and the length of each piece that has been read, by its place in the payload.
+    #: The CRC and the length of each piece that has been read, by its offset in the payload.
     pieces: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     def deliver(self, chunk: AlignedBuffer, start: int, count: int, done: int) -> None:
+        """Take ``count`` bytes from ``start`` in the chunk, as the payload's bytes from ``done`` on."""
         self.pieces[done] = (crc32(chunk.view[start : start + count]), count)
         if self.address is not None:
             memory.copy(self.address + done, chunk.address + start, count)
 
     def crc(self) -> int | None:
-        """``None`` unless every byte was read."""
+        """Return the CRC of the whole payload, or ``None`` if some of it was not read."""
         crc = done = 0
         while done < self.entry.size_bytes and done in self.pieces:
             piece_crc, count = self.pieces[done]
@@ -45,8 +48,10 @@ class RecordRead:
 
 
 def read_all(file: DiskFile, transfers: list[RecordRead], readers: int) -> None:
+    """Read the records on up to ``readers`` threads. A record that cannot be read is left unfinished."""
     most_bytes = CHUNK_BYTES - 2 * file.alignment_bytes
-    # Headers first: one that was read amid the payloads would wait behind them, and starve the disk.
+    # Read the headers of the long records first. A header that was read among the payloads would
+    # wait behind them, and the disk would idle until it arrived.
     with ThreadPool(readers) as pool:
         for transfer in transfers:
             if transfer.entry.end - transfer.entry.start > most_bytes:
@@ -60,7 +65,7 @@ def read_all(file: DiskFile, transfers: list[RecordRead], readers: int) -> None:
 
 
 def _runs(transfers: list[RecordRead], most_bytes: int) -> Iterator[list[RecordRead]]:
-    """Neighbours that one read can cover. A longer record is a run by itself."""
+    """Group neighbouring records that one read can cover. A longer record is a group by itself."""
     run: list[RecordRead] = []
     for transfer in transfers:
         if run and transfer.entry.end - run[0].entry.start > most_bytes:
@@ -106,14 +111,17 @@ def _read_piece(file: DiskFile, transfer: RecordRead, start: int, end: int, done
 
 
 def _fill(chunk: AlignedBuffer, file: DiskFile, start: int, end: int) -> int | None:
-    """Reads the blocks around a range. Returns the offset of the first, unless the file ends early."""
+    """Read the aligned blocks that cover a range into the chunk.
+
+    Return the file offset of the first block, or ``None`` if the file ends before the range does.
+    """
     base = start - start % file.alignment_bytes
     blocks = chunk.view[: memory.round_up(end - base, file.alignment_bytes)]
     return base if file.read(blocks, base, end - base) else None
 
 
 def _find_payload(entry: ZipEntry, chunk: AlignedBuffer, base: int) -> int | None:
-    """Its offset in the file, if the record's own header agrees with the directory."""
+    """Return the payload's file offset, or ``None`` if the header disagrees with the directory."""
     signature, *_, name_bytes, extra_bytes = LOCAL_HEADER.unpack_from(
         chunk.view, entry.start - base
     )

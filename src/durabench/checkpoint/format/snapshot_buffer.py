@@ -1,4 +1,4 @@
-"""A snapshot of tensors, laid out as the file will be, so that writing it takes no second copy."""
+"""The snapshot of a background save. It is laid out like the file, so writing it needs no copy."""
 
 import ctypes
 import os
@@ -21,19 +21,19 @@ from durabench.checkpoint.runtime.pool import ThreadPool
 
 _MOST_COPIERS = 8
 _COPY_BYTES = 16 << 20
-#: Threads that made shorter copies would spend their time passing the GIL round.
+#: The caller copies any smaller tensor itself. Threads would spend that time contending for the GIL.
 _SHARED_COPY_BYTES = 32 << 10
-#: Large, because after each call a thread may wait a whole switch interval to get the GIL back.
+#: These are large because, after each call, a thread may wait a whole switch interval for the GIL.
 _WRITE_BYTES = 16 << 20
 _CRC_BYTES = 64 << 20
 _CUDA_HOST_REGISTER_PORTABLE = 1
 
-#: To an address, from an address, so many bytes.
+#: One copy: the target address, the source address, and the number of bytes.
 _Move = tuple[int, int, int]
 
 
 class SnapshotBuffer:
-    """Keeps its memory from one snapshot to the next."""
+    """Host memory that holds a copy of every storage, and is reused from one snapshot to the next."""
 
     def __init__(self) -> None:
         self.records: list[ZipRecord] = []
@@ -42,7 +42,7 @@ class SnapshotBuffer:
         self._unpin: weakref.finalize[[int, AlignedBuffer], SnapshotBuffer] | None = None
 
     def take(self, captured: CapturedObject, storages: list[UntypedStorage]) -> None:
-        """Once it returns, the tensors are free to change."""
+        """Copy the storages. Once this returns, the tensors are free to change."""
         self._fit(captured.sizes_bytes)
         if captured.on_host():
             self._copy_from_host(self.records, storages)
@@ -50,7 +50,7 @@ class SnapshotBuffer:
             self._copy_from_anywhere(storages)
 
     def put(self, pacer: GilPacer, stream: ChunkStream) -> list[int]:
-        """Completes each record in place, and has it written as soon as it is."""
+        """Add each record's header and trailer in place, write it to the stream, and return the CRCs."""
         view, crcs, sent = self._buffer.view, [], 0
         for record in pacer.paced(self.records):
             view[record.start : record.payload] = archive.header(record)
@@ -72,6 +72,7 @@ class SnapshotBuffer:
         self.records, self._sizes_bytes, self._buffer, self._unpin = [], [], AlignedBuffer(1), None
 
     def _fit(self, sizes_bytes: list[int]) -> None:
+        """Lay out the records for storages of these sizes, and grow the buffer if they need it."""
         if sizes_bytes == self._sizes_bytes:
             return
         records = archive.place_storages(sizes_bytes)
@@ -81,6 +82,7 @@ class SnapshotBuffer:
         self.records, self._sizes_bytes = records, sizes_bytes
 
     def _copy_from_host(self, records: list[ZipRecord], storages: list[UntypedStorage]) -> None:
+        """Copy storages in host memory. Large ones go to the threads in batches of equal size."""
         view, base = self._buffer.view, self._buffer.address
         sources = map(UntypedStorage.data_ptr, storages)
         batch, batch_bytes = list[_Move](), 0
@@ -118,7 +120,10 @@ class SnapshotBuffer:
                 torch.cuda.current_stream(gpu).synchronize()
 
     def _pin(self) -> None:
-        """In place, since torch's own pinned allocator rounds sizes up to a power of two."""
+        """Pin the buffer in place, for fast copies from a GPU.
+
+        Torch's own pinned allocator would round the size up to a power of two.
+        """
         if self._unpin:
             return
         buffer = self._buffer

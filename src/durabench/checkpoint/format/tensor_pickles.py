@@ -10,12 +10,15 @@ from functools import cache
 
 import torch
 
-PROTOCOL = 2  # The only one that ``weights_only=True`` reads.
+PROTOCOL = 2  # ``weights_only=True`` reads no other pickle protocol.
 
 
 @cache
 def storage_classes() -> dict[torch.dtype, str]:
-    """Newer dtypes have no class of storage, and are saved as bytes with the dtype beside them."""
+    """Return the name of torch's storage class for each dtype that has one.
+
+    Newer dtypes have none. They are saved as bytes, with the dtype beside them.
+    """
     return dict(torch.storage._dtype_to_storage_type_map())
 
 
@@ -26,7 +29,10 @@ def stored_as(dtype: torch.dtype) -> torch.dtype:
 def check_loadable(
     dtype: torch.dtype, size_bytes: int, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> None:
-    """``torch.save`` takes these and ``torch.load`` does not. Neither may replace a good file."""
+    """Refuse a tensor that ``torch.save`` would accept but ``torch.load`` could not load.
+
+    Saving it would replace a good checkpoint with one that does not load.
+    """
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if all(shape) and (last + 1) * dtype.itemsize > size_bytes:
         problem = "is too small for it, as when its memory has been freed"
@@ -40,11 +46,17 @@ def check_loadable(
     )
 
 
+#: A tensor's dtype, device, storage size in bytes, offset, shape, strides and ``requires_grad``.
 _TensorFacts = tuple[torch.dtype, str, int, int, tuple[int, ...], tuple[int, ...], bool]
 
 
 class TensorEmitter:
-    """Writes ``_rebuild_tensor_v2(storage, offset, shape, strides, requires_grad, OrderedDict())``."""
+    """Writes the pickles of one object's tensors.
+
+    Each is the call ``_rebuild_tensor_v2(storage, offset, shape, strides, requires_grad,
+    OrderedDict())``. Whatever repeats is stored in the pickle's memo, after the ``memo_used`` slots
+    that the pickler took.
+    """
 
     def __init__(self, memo_used: int) -> None:
         self._next_slot = memo_used
@@ -52,12 +64,13 @@ class TensorEmitter:
         self._around_key: dict[_TensorFacts, tuple[bytes, bytes]] = {}
 
     def tensor(self, identity: int, key: int, facts: _TensorFacts) -> bytes:
+        """Return the pickle of one tensor, whose ``id`` is ``identity`` and whose storage has this key."""
         if recall := self._recalls.get(identity):
             return recall
         around = self._around_key.get(facts)
         if not around:
             around = self._spell(*facts)
-            # The first spelling defines names, and the second only recalls them.
+            # The first result stores names in the memo. Cache the second, which only refers to them.
             self._around_key[facts] = self._spell(*facts)
         return self._once(identity, _text(str(key)).join(around))
 
@@ -71,6 +84,7 @@ class TensorEmitter:
         strides: tuple[int, ...],
         requires_grad: bool,
     ) -> tuple[bytes, bytes]:
+        """Return the bytes that come before the storage's key, and those that come after it."""
         check_loadable(dtype, size_bytes, offset, shape, strides)
         storage_class = storage_classes().get(dtype)
         before = (
@@ -96,7 +110,7 @@ class TensorEmitter:
         return self._once((module, name), pickle.GLOBAL + f"{module}\n{name}\n".encode())
 
     def _once(self, thing: object, spelling: bytes) -> bytes:
-        """The spelling the first time, and after that a reference to it."""
+        """Return the pickled thing the first time, and after that a reference to its memo slot."""
         if recall := self._recalls.get(thing):
             return recall
         slot = self._next_slot.to_bytes(4, "little")

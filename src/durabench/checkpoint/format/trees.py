@@ -1,4 +1,4 @@
-"""Finding and replacing the tensors in nested dicts, lists and tuples."""
+"""Finds and replaces the tensors in a tree, which is a nest of dicts, lists and tuples."""
 
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-#: The keys and indices that lead to a tensor.
+#: The keys and indices that lead from the root of a tree to one leaf.
 TreePath = tuple[Hashable, ...]
 
 
 def leaves(
     tree: object, place: TreePath = (), above: tuple[int, ...] = ()
 ) -> Iterator[tuple[TreePath, object]]:
+    """Yield each leaf with its path. A container that holds itself is not entered again."""
     if not isinstance(tree, Mapping | list | tuple):
         yield place, tree
     elif id(tree) not in above:
@@ -25,7 +26,7 @@ def tensors(tree: object) -> Iterator[tuple[TreePath, Tensor]]:
 
 
 def replace(tree: Any, place: TreePath, tensor: Tensor) -> Any:
-    """The tree with that tensor in that place. Dicts and lists are changed, and tuples rebuilt."""
+    """Return the tree with the tensor at that path. Dicts and lists change, and tuples are rebuilt."""
     if not place:
         return tensor
     key: Any = place[0]
@@ -43,7 +44,7 @@ def name(place: TreePath) -> str:
 
 
 def storage_identities(tensor: Tensor) -> list[int]:
-    """Of the storages that hold its contents."""
+    """Return the identity of each storage that holds part of the tensor. A sparse one has several."""
     if tensor.layout is torch.strided:
         parts = [tensor]
     elif tensor.layout is torch.sparse_coo:

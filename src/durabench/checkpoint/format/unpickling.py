@@ -1,6 +1,7 @@
-"""Rebuilding a checkpoint's object around storages that the caller supplies.
+"""Rebuilds a checkpoint's object around storages that the caller supplies.
 
-``torch.load`` has no hook for that, so this is the one place that uses torch's private loading code.
+``torch.load`` has no hook for that, so this is the one place that uses torch's private loading
+code.
 """
 
 import io
@@ -12,7 +13,7 @@ import torch
 from torch import TypedStorage, UntypedStorage, _weights_only_unpickler, serialization
 
 MapLocation = Callable[[Any, str], Any] | torch.device | str | dict[str, str] | None
-#: From a record's name, its size in bytes, its dtype and the device that it was saved from.
+#: Returns a storage, given its record's name, its size in bytes, its dtype and its original device.
 Supplier = Callable[[str, int, torch.dtype, str], UntypedStorage]
 
 
@@ -21,7 +22,7 @@ class OverrunError(Exception):
 
 
 def mover(map_location: MapLocation) -> Callable[[UntypedStorage, str], UntypedStorage]:
-    """What takes a storage from the host to where ``torch.load`` would put it."""
+    """Return a function that moves a storage from the host to where ``torch.load`` would put it."""
     return serialization._get_restore_location(map_location)  # type: ignore[no-untyped-call, no-any-return]
 
 
@@ -47,7 +48,8 @@ def unpickle(
     serialization._serialization_tls.map_location = map_location
     try:
         result = unpickler.load()
-        # Torch grows a storage to fit such a tensor, which then holds whatever was in that memory.
+        # If a tensor is too large for its storage, torch grows the storage, and the new part holds
+        # whatever was in that memory.
         if any(storage.nbytes() != size_bytes for storage, size_bytes in sizes_bytes):
             raise OverrunError
     except pickle.UnpicklingError as error:
@@ -64,7 +66,7 @@ def unpickle(
 
 
 def check_sparse_tensors() -> None:
-    """Of those just unpickled, if the user has turned torch's checks on."""
+    """Validate the sparse tensors that were just unpickled, if the user has turned torch's checks on."""
     torch._utils._validate_loaded_sparse_tensors()  # type: ignore[no-untyped-call]
 
 
@@ -73,8 +75,10 @@ def forget_sparse_tensors() -> None:
 
 
 class _TrustingUnpickler(pickle.Unpickler):
+    """The unpickler for ``weights_only=False``, which runs whatever the pickle names."""
+
     def find_class(self, module: str, name: str) -> Any:
-        # The classes themselves are deprecated, and warn when they are asked for their dtype.
+        # Torch's storage classes are deprecated, and would warn when asked for their dtype.
         if module == "torch" and name in torch.storage._storage_type_to_dtype_map():
             return serialization.StorageType(name)  # type: ignore[no-untyped-call]
         return super().find_class(module, name)

@@ -12,10 +12,12 @@ _MOST_DEFLATION = 1032
 
 @dataclass(frozen=True, slots=True)
 class ZipEntry:
-    #: Without the archive's folder.
+    """One record of a checkpoint, as the zip's directory describes it."""
+
+    #: The record's name, without the archive's top folder.
     name: str
     info: zipfile.ZipInfo
-    #: In the file: of its header, and of whatever follows the record.
+    #: The file offsets of the record's header, and of whatever follows the record.
     start: int
     end: int
 
@@ -25,9 +27,13 @@ class ZipEntry:
 
 
 def list_entries(archive: zipfile.ZipFile, file_bytes: int) -> dict[str, ZipEntry]:
-    """In the file's order. No CRC covers the directory, so nothing in it is taken on trust."""
+    """Return the entries by name, in the file's order, or raise ``ValueError``.
+
+    No CRC covers the directory, so every offset and size in it is checked against the file.
+    """
     infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
-    # Otherwise a file cut short could pass for a checkpoint that one of its tensors holds.
+    # A tensor may hold a whole checkpoint as bytes. Without this check, a file that was cut short
+    # just after that tensor could be read as the inner checkpoint.
     if not infos or infos[0].header_offset != 0:
         raise ValueError("the directory does not start at the first record")
     folder = infos[0].filename.partition("/")[0] + "/"

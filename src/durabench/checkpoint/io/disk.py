@@ -1,4 +1,4 @@
-"""Reads and writes that go round the page cache where the filesystem lets them."""
+"""Reads and writes that bypass the page cache with direct I/O, where the filesystem allows it."""
 
 import ctypes
 import errno
@@ -18,12 +18,15 @@ _AT_EMPTY_PATH = 0x1000
 _STATX_DIOALIGN = 0x2000
 _STATX = struct.Struct("=I152xI96x")  # stx_mask, stx_dio_offset_align
 _TMPFS_MAGIC = 0x01021994
-#: How far behind a buffered write its pages are expected to be on the disk, and can be dropped.
+#: Pages this far behind a buffered write have probably reached the disk, so they can be dropped.
 _WRITE_BEHIND_BYTES = 64 << 20
 
 
 class DiskFile:
-    """An open file. Offsets, lengths and addresses must be multiples of ``alignment_bytes``."""
+    """An open file that uses direct I/O if it can, and buffered I/O otherwise.
+
+    Offsets, lengths and memory addresses must be multiples of ``alignment_bytes``.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -33,7 +36,7 @@ class DiskFile:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Afterwards the descriptor is fit for unaligned transfers again."""
+        """Turn direct I/O off after the block, so the descriptor's owner can make unaligned reads."""
         try:
             yield
         finally:
@@ -41,8 +44,12 @@ class DiskFile:
                 self._set_direct(False)
 
     def reserve(self, size_bytes: int) -> None:
-        """Writes that extend a file take turns, and a full disk is better found at the start."""
-        # Not posix_fallocate, which writes to every block where the filesystem lacks the call.
+        """Allocate the file's space before writing.
+
+        The kernel runs writes that extend a file one at a time, and a full disk is better found
+        early.
+        """
+        # posix_fallocate would write to every block on a filesystem that lacks the call.
         if fallocate := getattr(LIBC, "fallocate64", None) or getattr(LIBC, "fallocate", None):
             if fallocate(self._descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size_bytes)) == 0:
                 return
@@ -70,7 +77,7 @@ class DiskFile:
             self._write_behind(offset, len(data))
 
     def read(self, into: memoryview, offset: int, needed_bytes: int) -> bool:
-        """Whether the file had at least ``needed_bytes`` there."""
+        """Read from the offset, and return whether the file had at least ``needed_bytes`` there."""
         done = 0
         while done < needed_bytes:
             was_direct = self.direct
@@ -85,7 +92,10 @@ class DiskFile:
         return True
 
     def _fall_back(self, error: OSError, was_direct: bool) -> None:
-        """Some filesystems accept the flag, and then refuse the transfer."""
+        """Switch to buffered I/O if direct I/O caused the error, and otherwise raise it.
+
+        Some filesystems accept O_DIRECT, and then refuse the read or write.
+        """
         if not (was_direct and error.errno == errno.EINVAL and self._set_direct(False)):
             raise error
         self.direct = False
@@ -99,10 +109,10 @@ class DiskFile:
         return True
 
     def _write_behind(self, offset: int, size_bytes: int) -> None:
-        """Keeps the disk busy before the flush, and the checkpoint from filling the cache.
+        """Keep the disk busy before the flush, and keep the checkpoint from filling the page cache.
 
-        The advice starts the write-back of dirty pages, and drops clean ones. It leaves any error
-        for the flush to report.
+        POSIX_FADV_DONTNEED starts the write-back of dirty pages, and drops clean ones. It leaves
+        any write error for the flush to report.
         """
         if sys.platform == "linux":
             for start in (offset, offset - _WRITE_BEHIND_BYTES):
@@ -114,7 +124,11 @@ class DiskFile:
 
 
 def _direct_alignment_bytes(descriptor: int) -> int:
-    """Zero where the flag would be accepted and ignored, as by tmpfs and ext4's ``data=journal``."""
+    """Return the alignment that direct I/O needs on this file, or zero if there is no direct I/O.
+
+    tmpfs, and ext4 with ``data=journal``, accept O_DIRECT and then ignore it. They count as zero
+    too.
+    """
     if not _O_DIRECT or sys.platform != "linux":
         return 0
     facts = ctypes.create_string_buffer(_STATX.size)

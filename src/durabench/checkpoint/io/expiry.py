@@ -1,4 +1,4 @@
-"""Deleting files when their time is up."""
+"""Deletes files when their time to live has passed."""
 
 import heapq
 import threading
@@ -8,7 +8,10 @@ from pathlib import Path
 
 
 class ExpiryTimer:
-    """Its thread runs only while a file is waiting, and never keeps the process alive."""
+    """Deletes each file that it is given after a delay.
+
+    Its thread runs only while a file is waiting, and never keeps the process alive.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

@@ -1,4 +1,7 @@
-"""One writer at a time, by a lock that the kernel drops when its process dies. Readers take none."""
+"""Keeps a second writer out of a checkpoint directory. Readers take no lock.
+
+The lock is an ``flock``, so the kernel releases it when its process dies.
+"""
 
 import errno
 import fcntl
@@ -12,7 +15,7 @@ from pathlib import Path
 
 from durabench.checkpoint.files import make_directories
 
-#: A killed process keeps its locks until its memory has been freed.
+#: How long to wait for the lock. A killed process keeps its locks until its memory has been freed.
 _PATIENCE_S = 1.0
 _POLL_S = 0.02
 
@@ -21,19 +24,20 @@ _held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 
 
 def second_writer(place: Path, evidence: str) -> OSError:
+    """Return the error that refuses a save because of another writer."""
     advice = "Stop one of the two writers, or give each a place of its own"
     return OSError(errno.EBUSY, f"Another writer {evidence}. {advice}", str(place))
 
 
 class WriterLock:
-    """Held from the first save until ``release``, garbage collection or the death of the process.
+    """One writer's lock. It is held from the first save until ``release`` or garbage collection.
 
-    Within a process a new writer succeeds an idle one, which is refused from then on. So a job can
-    make a new saver without having to track down every reference to the last.
+    Within one process, a new writer takes the lock over from an idle one, which is refused from
+    then on. So a job can make a new saver without having to drop every reference to the old one.
     """
 
     def __init__(self, place: Path, *, beside: bool = False) -> None:
-        """Locks the directory ``place`` itself, or else a hidden file ``beside`` that name."""
+        """Lock the directory ``place`` itself or, with ``beside``, a hidden file next to that name."""
         self._place = place
         self._path = place.with_name(f".{place.name}.lock") if beside else place
         self._beside = beside
@@ -43,7 +47,10 @@ class WriterLock:
 
     @contextmanager
     def writing(self) -> Iterator[bool]:
-        """Around each save. Yields whether the lock is new, so that others may have written."""
+        """Hold the lock for one save, and yield whether it was only just acquired.
+
+        If it was, another writer may have changed the directory since this one last saved.
+        """
         with self._saving:
             if self._superseded:
                 raise second_writer(self._place, "in this process has taken over")
@@ -62,7 +69,7 @@ class WriterLock:
                 _close(descriptor)
 
     def __del__(self) -> None:
-        # At the interpreter's exit, the module's own names may be gone.
+        # While the interpreter exits, this module's globals may already be gone.
         with suppress(Exception):
             self.release()
 
@@ -75,6 +82,7 @@ class WriterLock:
             time.sleep(_POLL_S)
 
     def _try(self) -> bool:
+        """Take the lock from an idle writer in this process, or else from the kernel, without waiting."""
         flags = os.O_RDWR | os.O_CREAT if self._beside else os.O_RDONLY | os.O_DIRECTORY
         with _changing:
             for other in list(_held):
@@ -91,12 +99,13 @@ class WriterLock:
                 os.close(descriptor)
                 return False
             except OSError:
-                pass  # This mount has no locks, which is no reason to leave a job unsaved.
+                pass  # This mount has no locks. Saving without one is better than not saving.
             self._descriptor = descriptor
             _held.add(self)
             return True
 
     def _covers(self, path: Path) -> bool:
+        """Return whether this lock is held on the file that is now at ``path``."""
         if self._descriptor is None:
             return False
         try:
@@ -114,7 +123,10 @@ def _close(descriptor: int) -> None:
 
 
 def _after_fork() -> None:
-    """A data loader's worker can outlive a killed job, and must not keep the job's lock."""
+    """Close the locks in a forked child.
+
+    A data loader's worker can outlive a killed job, and must not keep the job's lock.
+    """
     _changing.release()
     for lock in list(_held):
         descriptor, lock._descriptor = lock._descriptor, None

@@ -13,15 +13,16 @@ from durabench.checkpoint.runtime.libc import LIBC
 
 CHUNK_BYTES = 4 << 20
 HUGE_PAGE_BYTES = 2 << 20
-#: A shorter copy is over before another thread could make use of the GIL.
+#: A shorter copy keeps the GIL, because it ends before another thread could make use of it.
 SHORT_COPY_BYTES = 256 << 10
-#: Comparing with it is several times faster than asking a device for its type.
+#: Comparing a device with this is several times faster than asking the device for its type.
 CPU = torch.device("cpu")
 
 _MADV_HUGEPAGE = 14
 _MADV_WIPEONFORK = 18
 
-#: The address space, by address. Slicing it costs a fraction of what a view of each tensor would.
+#: The whole address space as bytes. Slicing it by address is much cheaper than making a view of each
+#: tensor.
 ADDRESSES = memoryview((ctypes.c_char * (sys.maxsize // 2)).from_address(0)).cast("B")
 
 
@@ -30,13 +31,17 @@ def round_up(number: int, unit: int) -> int:
 
 
 class AlignedBuffer:
-    """Memory on huge pages where they can be had: the kernel pins those far faster for direct I/O."""
+    """Memory that is aligned for direct I/O.
+
+    It is on huge pages if possible, because the kernel pins those far faster.
+    """
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = round_up(size_bytes, HUGE_PAGE_BYTES)
         mapping = mmap.mmap(-1, self.size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
         if sys.platform == "linux":
-            # Without the wipe, each fork of a data loader would make every page copy-on-write.
+            # Without MADV_WIPEONFORK, each fork of a data loader would make every page
+            # copy-on-write.
             for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
                 with suppress(OSError):
                     mapping.madvise(advice)
@@ -48,7 +53,8 @@ class AlignedBuffer:
         return torch.frombuffer(self.view, dtype=torch.uint8, offset=offset, count=size_bytes)
 
 
-# Fresh memory is slow to touch, so chunks are kept. A deque needs no lock, which a fork could strand.
+# Fresh memory is slow to touch, so used chunks are kept. A deque needs no lock, which matters
+# because a fork could leave a lock held for ever in the child.
 _spare_chunks: deque[AlignedBuffer] = deque(maxlen=12)
 
 
@@ -73,7 +79,7 @@ def borrowed_chunk() -> Iterator[AlignedBuffer]:
 
 
 def copy(target: int, source: int, size_bytes: int) -> None:
-    """From one address to another."""
+    """Copy bytes from the address ``source`` to the address ``target``."""
     if size_bytes < SHORT_COPY_BYTES:
         ADDRESSES[target : target + size_bytes] = ADDRESSES[source : source + size_bytes]
     else:
@@ -81,7 +87,7 @@ def copy(target: int, source: int, size_bytes: int) -> None:
 
 
 def prefer_huge_pages(address: int, size_bytes: int) -> None:
-    """For memory that is about to be filled: one fault then does the work of 512."""
+    """Ask for huge pages in memory that is about to be filled, so that it takes fewer page faults."""
     start = round_up(address, HUGE_PAGE_BYTES)
     length = (address + size_bytes - start) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
     if sys.platform == "linux" and length > 0:
@@ -97,10 +103,10 @@ def new_storage(size_bytes: int) -> torch.UntypedStorage:
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    """A storage on any device, as a flat tensor that shares its memory."""
+    """Return a flat tensor of bytes that shares the storage's memory, on any device."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def host_address(storage: torch.UntypedStorage) -> int | None:
-    """Where its bytes are, or ``None`` if they are on an accelerator."""
+    """Return the address of the storage's bytes, or ``None`` if they are on an accelerator."""
     return storage.data_ptr() if storage.device == CPU else None

@@ -26,21 +26,21 @@ from durabench.phases import Phase, timed
 
 @contextmanager
 def replacing(path: StrPath, phases_s: dict[str, float] | None = None) -> Iterator[BinaryIO]:
-    """A binary file whose contents are durably at ``path`` once the block has ended without an error.
+    """Yield a binary file whose contents are durably at ``path`` once the block ends without an error.
 
-    After an error, ``path`` is as it was, or, if the error followed the rename, new and whole.
-    The seconds spent on the two flushes and the rename are added to ``phases_s``.
+    After an error, ``path`` holds the old file or, if the error came after the rename, the whole
+    new one. The seconds spent on the two flushes and the rename are added to ``phases_s``.
     """
     phases_s = {} if phases_s is None else phases_s
     final = Path(os.path.realpath(absolute(path)))
     with _errors_naming(final):
         old = _replaceable(final)
         make_directories(final.parent)
-        # First, because a leftover may hold the very space that this save needs.
+        # Clear the siblings of killed saves first, because this save may need their space.
         siblings.clear_abandoned(final.parent)
         with _sibling(final.parent, old) as (staged, lock):
-            # A descriptor of its own, so that an error at close comes before the rename
-            # while the lock lasts until after it.
+            # Write through a second descriptor. It is closed before the rename, so an error at close
+            # stops the save, while the first descriptor keeps the lock until after the rename.
             with _closing(os.fdopen(os.dup(lock), "wb")) as file:
                 yield file
                 file.flush()
@@ -54,6 +54,7 @@ def replacing(path: StrPath, phases_s: dict[str, float] | None = None) -> Iterat
 
 
 def _replaceable(final: Path) -> os.stat_result | None:
+    """Return the old file's status, or ``None`` if there is none. Refuse anything but a regular file."""
     try:
         old = final.stat()
     except FileNotFoundError:
@@ -68,6 +69,7 @@ def _replaceable(final: Path) -> os.stat_result | None:
 
 @contextmanager
 def _sibling(directory: Path, old: os.stat_result | None) -> Iterator[tuple[Path, int]]:
+    """Yield a new sibling and the descriptor that locks it. Remove the sibling if the block fails."""
     staged, lock = siblings.create(directory, old.st_mode & 0o777 if old else 0o666)
     try:
         if old:
@@ -82,7 +84,7 @@ def _sibling(directory: Path, old: os.stat_result | None) -> Iterator[tuple[Path
 
 
 def _inherit(descriptor: int, old: os.stat_result) -> None:
-    """The group, the owner and the mode, as far as this user and this filesystem can set them."""
+    """Give the new file the old one's group, owner and mode, as far as that is permitted."""
     new = os.fstat(descriptor)
     if new.st_gid != old.st_gid:
         with _if_permitted():
@@ -106,7 +108,7 @@ def _if_permitted() -> Iterator[None]:
 
 @contextmanager
 def _closing(file: BinaryIO) -> Iterator[BinaryIO]:
-    """An error at close counts, but does not take the place of the error that came first."""
+    """Close the file. Raise an error from closing it only if the block itself raised none."""
     try:
         yield file
     except BaseException:
@@ -126,7 +128,7 @@ def _flush_new_name(final: Path) -> None:
 
 @contextmanager
 def _errors_naming(final: Path) -> Iterator[None]:
-    """Calls on a descriptor fail without saying which file they were for."""
+    """Add the path to an ``OSError`` that has none, as is the case for calls on a descriptor."""
     try:
         yield
     except OSError as error:

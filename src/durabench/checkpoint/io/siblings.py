@@ -1,7 +1,8 @@
-"""The temporary files that saves write, and the clearing of those whose writer was killed.
+"""Siblings: the temporary files that saves write before they rename them into place.
 
-A writer holds a lock on its sibling until the rename. The kernel drops the lock with the process, so
-a sibling that can be locked has no writer.
+A killed save leaves its sibling behind, and a later save clears it away. To tell the two apart, a
+writer holds a lock on its sibling until the rename. The kernel releases the lock when the process
+dies, so a sibling that can be locked has no writer.
 """
 
 import errno
@@ -16,12 +17,13 @@ from pathlib import Path
 
 _NAME = re.compile(r"\.durabench-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
 _ATTEMPTS = 100
-#: Some network mounts keep locks to one host, or have none. There, only age shows a writer is gone.
+#: Some network mounts have no locks, or locks that other hosts cannot see. There, a sibling counts
+#: as abandoned only once it is this old.
 ABANDONED_AFTER_S = 3600
 
 
 def create(directory: Path, mode: int) -> tuple[Path, int]:
-    """A new sibling, and a descriptor that holds its lock."""
+    """Create a sibling, and return its path and a descriptor that holds its lock."""
     for _ in range(_ATTEMPTS):
         path = directory / f".durabench-{_host()}-{os.urandom(8).hex()}.tmp"
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
@@ -50,7 +52,10 @@ def remove(path: Path) -> None:
 
 
 def clear_abandoned(directory: Path) -> None:
-    """Whatever name they were meant for: after a kill, the next save often has another."""
+    """Remove every sibling that has no writer, whichever file it was meant to replace.
+
+    The save after a kill often has another name, such as that of a later step.
+    """
     with suppress(OSError):
         for name in os.listdir(directory):
             if match := _NAME.fullmatch(name):
@@ -70,7 +75,7 @@ def _clear_if_abandoned(path: Path, from_here: bool) -> None:
 
 
 def _lock(descriptor: int, kind: int) -> bool | None:
-    """Whether the lock was had, or ``None`` where the filesystem has no locks."""
+    """Return whether the lock was acquired, or ``None`` if the filesystem has no locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""A file that one thread fills from front to back, while others write the finished chunks."""
+"""Writes a file from front to back: one thread fills chunks, and other threads write the full ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +18,8 @@ _CHUNKS_IN_FLIGHT = 10
 
 
 class ChunkStream:
+    """Gathers bytes into aligned chunks, and hands each full chunk to a pool to be written."""
+
     def __init__(self, file: DiskFile, pool: ThreadPool) -> None:
         self._file = file
         self._pool = pool
@@ -39,11 +41,16 @@ class ChunkStream:
             self._chunk.view[start : start + count] = data[done : done + count]
 
     def put_storage(self, storage: UntypedStorage, size_bytes: int) -> int:
-        """Returns the CRC, which is taken from the copy: it is then that of the bytes written."""
+        """Put a storage's bytes, and return their CRC.
+
+        The CRC is computed from the copy, so it matches the file even if the tensor changes
+        meanwhile.
+        """
         address, crc = memory.host_address(storage), 0
         start, end = self._filled_bytes, self._filled_bytes + size_bytes
         if address is not None and end < CHUNK_BYTES:
-            # The usual case for a small tensor, where the loop below would cost as much as the CRC.
+            # Most small tensors fit in the current chunk. For them, the loop below would cost as
+            # much as the CRC.
             memory.copy(self._chunk.address + start, address, size_bytes)
             self._filled_bytes = end
             return crc32(self._chunk.view[start:end])
@@ -58,15 +65,16 @@ class ChunkStream:
         return crc
 
     def put_aligned(self, data: memoryview) -> None:
-        """Whole chunks of a ``AlignedBuffer``, written with no copy. It must come before any other put."""
+        """Write aligned memory without copying it. This must come before any other kind of put."""
         assert self._filled_bytes == 0
         self._pool.submit(partial(self._file.write, data, self._offset))
         self._offset += len(data)
 
     def finish(self) -> int:
-        """Writes the last chunk, padded for direct I/O. Returns the length without the padding."""
+        """Write the last chunk, padded for direct I/O, and return the length without the padding."""
         padded_bytes = memory.round_up(self._filled_bytes, self._file.alignment_bytes)
-        # A crash may keep the padding, which must not show an earlier checkpoint.
+        # Zero the padding. A crash may leave it in the file, and it must not leak an earlier
+        # checkpoint.
         self._chunk.view[self._filled_bytes : padded_bytes] = bytes(
             padded_bytes - self._filled_bytes
         )
@@ -75,7 +83,11 @@ class ChunkStream:
         return self._offset + self._filled_bytes
 
     def _spaces(self, size_bytes: int) -> Iterator[tuple[int, int, int]]:
-        """For the caller to fill: the bytes done so far, a place in the chunk, and its length."""
+        """Yield room for ``size_bytes``, a piece at a time, and send each chunk once it is full.
+
+        Each piece is the number of bytes done so far, an offset in the current chunk, and a length.
+        The caller must fill it before asking for the next.
+        """
         done = 0
         while done < size_bytes:
             count = min(size_bytes - done, CHUNK_BYTES - self._filled_bytes)
@@ -99,10 +111,13 @@ class ChunkStream:
 
 @contextmanager
 def streaming(file: DiskFile, size_bytes: int) -> Iterator[ChunkStream]:
-    """The block must put exactly ``size_bytes``. When it ends they are written, but not flushed."""
+    """Yield a stream into which the block must put exactly ``size_bytes``.
+
+    When the block ends, the bytes are written but not flushed.
+    """
     if size_bytes > CHUNK_BYTES:
         file.reserve(memory.round_up(size_bytes, file.alignment_bytes))
-    # Buffered writes to one file take turns in the kernel, where more threads would only spin.
+    # The kernel runs buffered writes to one file one at a time, so more threads would only spin.
     with ThreadPool(_DIRECT_WRITERS if file.direct else 1) as pool:
         stream = ChunkStream(file, pool)
         yield stream

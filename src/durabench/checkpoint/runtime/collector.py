@@ -1,7 +1,7 @@
-"""Keeping the garbage collector out of work that makes many objects and no garbage.
+"""Pauses the garbage collector during work that makes many objects and no garbage.
 
-Tens of thousands of new objects set off full collections, each of which walks all that torch has
-imported. With many small tensors, that takes a third of a load.
+Tens of thousands of new objects set off full collections, each of which walks everything that torch
+has imported. With many small tensors, that takes a third of a load.
 """
 
 import gc
@@ -15,7 +15,7 @@ _pausers: set[int] = set()
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Does nothing if it is off already, whether by the user's choice or for another thread."""
+    """Turn the collector off for the block, unless the user or another thread has already done so."""
     if not gc.isenabled():
         yield
         return
@@ -30,7 +30,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def _after_fork() -> None:
-    """The child lacks the thread that would have ended the pause."""
+    """Turn the collector back on in a forked child, which lacks the thread that would have done so."""
     if _pausers:
         gc.enable()
         _pausers.clear()

@@ -1,7 +1,8 @@
-"""Threads that last for one block of code.
+"""A pool of threads that lasts for one block of code.
 
-None outlives a save, so a process can fork after one. ``ThreadPoolExecutor`` would not do: it refuses
-work once the main thread has ended, which is just when a task's last background save runs.
+No thread outlives a save, so a process can safely fork after one. ``ThreadPoolExecutor`` would not
+do: it refuses work once the main thread has ended, which is just when a job's last background save
+runs.
 """
 
 import threading
@@ -13,9 +14,10 @@ Task = Callable[[], object]
 
 
 class ThreadPool:
-    """Runs tasks on up to ``size`` threads. When the block ends, no task is running.
+    """Runs tasks on up to ``size`` threads, or on the caller's own if ``size`` is zero.
 
-    After the first error no further task starts, and ``submit`` or the end of the block raises it.
+    When the block ends, no task is running. After the first error no further task starts, and
+    ``submit`` or the end of the block raises that error.
     """
 
     def __init__(self, size: int) -> None:
@@ -28,7 +30,7 @@ class ThreadPool:
         return self
 
     def submit(self, task: Task, always: Task | None = None) -> None:
-        """``always`` follows the task, whether that worked, failed or never started."""
+        """Queue a task. ``always`` runs after it, whether the task worked, failed or was skipped."""
         if self._error:
             raise self._error
         if len(self._threads) < self._size:
@@ -44,7 +46,8 @@ class ThreadPool:
             self._tasks.put(None)
         while self._threads:
             # Tasks use descriptors and memory that the caller is about to free, so not even Ctrl-C
-            # may end this wait. An interrupted ``join`` cannot be repeated, and an event's wait can.
+            # may end this wait. It waits on an event first, because an interrupted ``join`` cannot
+            # be repeated.
             try:
                 thread, ended = self._threads[-1]
                 if thread.ident is not None:
@@ -63,7 +66,7 @@ class ThreadPool:
         try:
             thread.start()
         except RuntimeError:
-            # The interpreter is shutting down, or the process is at its limit. Fewer will do.
+            # The interpreter is exiting, or the process can have no more threads. Go on with fewer.
             self._threads.pop()
             self._size = len(self._threads)
 

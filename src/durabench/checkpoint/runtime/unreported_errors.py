@@ -1,7 +1,8 @@
-"""Failures of background work that nobody has been told of.
+"""Tracks the errors of background saves that have not been raised to the caller.
 
-A job whose last checkpoint was lost must not look like a success, so any that are left at exit are
-printed, and the status is 1. They outlive a saver that was dropped without being closed.
+A job whose last checkpoint was lost must not look like a success. So any errors that are still
+unreported at exit are printed, and the exit status becomes 1. They are kept here, and not in the
+saver, so that they outlive a saver that was dropped without being closed.
 """
 
 import atexit
@@ -20,21 +21,27 @@ from durabench.checkpoint.runtime.libc import LIBC
 _T = TypeVar("_T")
 
 WRITER_THREAD = "durabench-saver"
+#: ``multiprocessing`` runs finalizers from the highest priority down, so this one runs last.
 _LAST_OF_ALL = -1000
 
 _errors: dict[int, BaseException] = {}
 
 
-def note(error: BaseException) -> None:
+def add(error: BaseException) -> None:
+    """Record an error that the caller has not seen yet."""
     _errors[id(error)] = error
 
 
-def heard(error: BaseException) -> None:
+def mark_reported(error: BaseException) -> None:
+    """Forget an error, because it is being raised to the caller."""
     _errors.pop(id(error), None)
 
 
 class TrackedFuture(Future[_T]):
-    """Is running from the start. Its error counts as heard once ``result`` has raised it."""
+    """A future whose error counts as reported once ``result`` has raised it.
+
+    It is running from the start, so it cannot be cancelled.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,11 +50,12 @@ class TrackedFuture(Future[_T]):
 
     def result(self, timeout: float | None = None) -> _T:
         if (error := self.exception(timeout)) is not None:
-            heard(error)
+            mark_reported(error)
         return super().result()
 
 
-def _tell() -> bool:
+def _print_errors() -> bool:
+    """Print the unreported errors, and return whether there were any."""
     errors = list(_errors.values())
     _errors.clear()
     for error in errors:
@@ -61,12 +69,12 @@ def _at_exit() -> None:
         # Python ignores what an exit handler raises, and os._exit would skip the other handlers and
         # leave files unflushed. The C library's handlers run after all that, and can set the status.
         LIBC["__cxa_atexit"](LIBC["_exit"], ctypes.c_void_p(1), None)
-        _tell()
+        _print_errors()
 
 
 @cache
 def _watch_process(pid: int) -> None:
-    """A child that ``multiprocessing`` forked runs no exit handlers but that module's own."""
+    """Add the check at exit to a child of ``multiprocessing``, which skips ``atexit`` handlers."""
     if multiprocessing.parent_process():
         multiprocessing.util.Finalize(None, _at_end_of_child, exitpriority=_LAST_OF_ALL)
 
@@ -75,7 +83,7 @@ def _at_end_of_child() -> None:
     for thread in threading.enumerate():
         if thread.name == WRITER_THREAD:
             thread.join()
-    if _tell():
+    if _print_errors():
         raise SystemExit(1)
 
 

@@ -1,1 +1,1 @@
-"""Jobs that run in epochs, and resume from any of them. ``durabench.snapshot`` is the public face."""
+"""Jobs that run in epochs, and resume from any of them. Users import ``durabench.snapshot``."""

@@ -1,4 +1,4 @@
-"""The small file whose presence says that every node's file of an epoch is durable."""
+"""Commit files. An epoch's commit is written once every node's file of that epoch is durable."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -15,11 +15,14 @@ _READ_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Commit:
+    """The contents of a commit file."""
+
     epoch: int
-    #: Counts saves. After a job has gone back, the latest epoch is not the highest.
+    #: The number of this save. It finds the latest epoch, which after a job has gone back is not the
+    #: highest.
     serial: int
     db_type: str
-    #: Each node's file's CRC-32, or ``None`` for a type of database that has checksums of its own.
+    #: The CRC-32 of each node's file, or ``None`` if its ``db_type`` has checksums of its own.
     nodes: dict[str, int | None]
 
 

@@ -1,7 +1,8 @@
-"""The files of every epoch. The order of a save is: write each node, commit, delete.
+"""Saves and loads epochs. A save writes each node's file, then the commit, and then deletes old epochs.
 
-An epoch that already has a commit is written under other names, and moved into place after its new
-commit. So at every moment it is the old save or the new one, whole.
+When an epoch that already has a commit is saved again, its files are first written under other
+names, called staged files. They are moved into place after the new commit. So at every moment the
+epoch is either the old save or the new one, whole.
 """
 
 import errno
@@ -30,6 +31,8 @@ _READ_ATTEMPTS = 20
 
 
 class EpochStore:
+    """The epochs of one job on disk. Both snapshot managers do all their work through it."""
+
     def __init__(
         self, names: FileNames, db_type: str, max_to_keep: int | None, ranks: Ranks
     ) -> None:
@@ -61,7 +64,10 @@ class EpochStore:
     def load(
         self, epoch: int, nodes: Collection[str] | None, device: Device
     ) -> dict[str, NodeState]:
-        """With ``nodes``, the members of the ranks must between them name all that the epoch has."""
+        """Load one epoch: all of its nodes, or with ``nodes`` only those of this rank.
+
+        In the second case, the ranks together must name exactly the nodes that the epoch has.
+        """
         commit = self.ranks.on_rank_zero(lambda: self._commit_of(_checked(epoch)))
         return self._load(commit, nodes, device)
 
@@ -72,7 +78,7 @@ class EpochStore:
             whole, unreadable = self.ranks.on_rank_zero(self._commits)
             troubles = list(unreadable)
             found = fallback.first_whole(whole, lambda c: self._load(c, nodes, device), troubles)
-            # A writer may have deleted the files since their commits were read.
+            # If the commits have changed, a writer deleted those files meanwhile, so try again.
             if not troubles or self.ranks.on_rank_zero(self._commits) == (whole, unreadable):
                 break
         if found:
@@ -84,6 +90,7 @@ class EpochStore:
         return None
 
     def _all_nodes(self, own: Collection[str]) -> list[str]:
+        """Return the nodes of all ranks. Refuse a name that is repeated or cannot be a file's name."""
         paths = self.ranks.on_each(lambda: [(node, self.names.node(node, 0)) for node in own])
         nodes = sorted(node for part in paths for node, _ in part)
         if not nodes or len(set(nodes)) < len(nodes):
@@ -91,14 +98,17 @@ class EpochStore:
         return nodes
 
     def _missing_commits(self) -> list[str]:
-        """For a place with no commit. The listing comes first, since a writer may be starting."""
+        """Return a complaint if there are node files with no commit, other than from a first save.
+
+        The node files are listed first, because a writer may be making its first save just now.
+        """
         written = self.names.written()
         if not written or self.names.first_save.exists() or self.names.committed():
             return []
         return [f"Epoch {written[-1]} has files, but {self.names.commit(written[-1])} is missing."]
 
     def _begin(self, epoch: int, held: ExitStack) -> tuple[int, bool]:
-        """This save's serial, and whether its files must be staged."""
+        """Take the lock. Return this save's serial, and whether its files must be staged."""
         if held.enter_context(self.lock.writing()):
             self._serial = None
         if self._serial is None:
@@ -108,7 +118,8 @@ class EpochStore:
         if not committed and not self.names.written():
             self.names.first_save.touch()
             flush_directory(self.names.directory)
-        # A leftover may bear this very serial, and must be overwritten before a commit vouches for it.
+        # A crashed save may have left a staged file with this same serial. Staging again overwrites
+        # it, where otherwise the new commit would make it look valid.
         staged = [file.epoch for file in self.names.all_staged()]
         return self._serial, epoch in committed + staged
 
@@ -119,7 +130,8 @@ class EpochStore:
 
     def _commit(self, commit: Commit) -> None:
         commits.write(commit, self.names.commit(commit.epoch))
-        # The save is durable whatever follows, and the next one takes up what is left undone.
+        # The save is durable whatever happens next, and the next save finishes any tidying that
+        # fails.
         for tidy in (self._settle_staged, self._delete_old):
             try:
                 tidy()
@@ -127,6 +139,7 @@ class EpochStore:
                 warnings.warn(f"An old file could not be cleared away: {error}", stacklevel=1)
 
     def _settle_staged(self) -> None:
+        """Move each committed staged file into place, and delete the other staged files."""
         self.names.first_save.unlink(missing_ok=True)
         for file in self.names.all_staged():
             try:
@@ -141,15 +154,16 @@ class EpochStore:
     def _delete_old(self) -> None:
         if self._max_to_keep is None:
             return
-        # Newest first, so that one that cannot be deleted does not keep all that come after it.
+        # Go newest first, so that an epoch that cannot be deleted does not block the deletion of
+        # every later one.
         for old in self._commits()[0][self._max_to_keep :]:
             for node in old.nodes:
                 self.names.node(node, old.epoch).unlink(missing_ok=True)
-            # The commit goes last: after a crash, it is what tells the next save to finish this.
+            # Delete the commit last. After a crash, it tells the next save to finish the deletion.
             self.names.commit(old.epoch).unlink()
 
     def _commits(self) -> tuple[list[Commit], list[str]]:
-        """The latest first, and what is wrong with any that cannot be read."""
+        """Return the readable commits, latest first, and what is wrong with each of the others."""
         whole, troubles = list[Commit](), list[str]()
         for epoch in self.names.committed():
             if found := fallback.first_whole([epoch], self._commit_of, troubles):
@@ -196,5 +210,5 @@ class EpochStore:
 
 def _checked(epoch: int) -> int:
     if operator.index(epoch) < 0:
-        raise ValueError(f"EpochStore count from 0, so there is no epoch {epoch}.")
+        raise ValueError(f"Epochs count from 0, so there is no epoch {epoch}.")
     return int(epoch)

@@ -1,4 +1,4 @@
-"""The names of a job's files."""
+"""The names of the files in which a job's epochs are kept."""
 
 import os
 import re
@@ -10,7 +10,7 @@ _EPOCH = "([0-9]{6}|[1-9][0-9]{6,})"
 
 
 class StagedFile(NamedTuple):
-    """A node's file of an epoch that is saved again, while the earlier save still has the name."""
+    """A node's file of an epoch that is being saved again, before it replaces the earlier save's."""
 
     node: str
     epoch: int
@@ -19,8 +19,11 @@ class StagedFile(NamedTuple):
 
 @dataclass(frozen=True)
 class FileNames:
+    """Builds the paths of one job's files, and lists the files that exist."""
+
     directory: Path
-    #: The one node, where several databases may share the directory. ``None``: it is all one job's.
+    #: The name of the job's only node, which prefixes every file so that jobs can share the
+    #: directory. With ``None``, the job has the directory to itself.
     only_node: str | None = None
 
     def node(self, node: str, epoch: int) -> Path:
@@ -36,18 +39,24 @@ class FileNames:
 
     @property
     def first_save(self) -> Path:
-        """An empty file that tells an unfinished first save from commits that have gone missing."""
+        """An empty file that exists during the first save.
+
+        Without it, node files with no commit mean that the commits have been lost.
+        """
         return self.directory / f".{self._prefix}first-save"
 
     @property
     def place(self) -> Path:
+        """The path that the user gave to the manager."""
         return self.directory / (self.only_node or "")
 
     def committed(self) -> list[int]:
+        """Return the epochs that have a commit file, lowest first."""
         matches = self._matches(rf"{re.escape(self._prefix)}{_EPOCH}\.commit")
         return sorted(int(match[1]) for match in matches)
 
     def written(self) -> list[int]:
+        """Return the epochs that have any node's file, lowest first."""
         return sorted({int(match[2]) for match in self._matches(self._node_pattern)})
 
     def all_staged(self) -> list[StagedFile]:

@@ -16,12 +16,15 @@ _IN_PLACE = "durabench/in-place"
 
 
 class Job:
-    """One node's work. Each step is called with ``state``, a dict that it changes in place.
+    """One node's work: an ``init`` step, and an ``epoch`` step that repeats until a stop signal.
 
-    A stop signal is the name of an entry, or a function of the state; it is set when that is true.
-    A resumed job skips ``init``. So a module, an optimizer or anything else with ``state_dict`` and
-    ``load_state_dict`` is given in ``state`` beforehand, and is saved and restored through those. A
-    tensor given there is restored in place, since an optimizer or a model may hold it too.
+    Each step is called with ``state``, a dict that it changes in place. A stop signal is the name
+    of an entry in the state, or a function of the state. The job stops when any signal is true.
+
+    A resumed job skips ``init``. So pass a module, an optimizer or anything else with
+    ``state_dict`` and ``load_state_dict`` in ``state``, and it is saved and restored through those
+    methods. A tensor passed there is restored in place, since an optimizer or a model may hold it
+    too.
     """
 
     def __init__(
@@ -50,7 +53,8 @@ class Job:
 
     def _to_save(self) -> NodeState:
         saved = {k: v.state_dict() if k in self._objects else v for k, v in self.state.items()}
-        # Once a step has put another tensor in its place, the given one is no longer ours to fill.
+        # Record which given tensors are still in the state. One that a step has replaced must not be
+        # overwritten by a restore.
         held = [at for at, tensor in trees.tensors(self.state) if tensor is self._given.get(at)]
         return saved | {_IN_PLACE: held} if held else saved
 
@@ -101,12 +105,12 @@ class JobRunner:
         self._jobs = {only_node or _LONE_NODE: job} if isinstance(job, Job) else dict(job)
 
     def run(self) -> int:
-        """Runs until a stop signal of any node is set, and returns the last epoch's number."""
+        """Run until any node's stop signal is set, and return the number of the last epoch."""
         if not self._any(lambda job: bool(job._signals)):
             raise ValueError("The job has no stop signal, so it would never end. Give it one.")
         with self._manager:
             epoch = self._start()
-            # As it was when that epoch was saved: a job resumed from its last runs no further.
+            # The signals are checked after a resume too, so a job that had finished runs no further.
             while not (epoch and self._any(Job._stopped)):
                 epoch += 1
                 self._step_and_save(epoch, lambda job: job._epoch(job.state))
@@ -115,6 +119,7 @@ class JobRunner:
     __call__ = run
 
     def _start(self) -> int:
+        """Restore the epoch to resume from, or else run and save ``init`` as epoch 0. Return the epoch."""
         found = None
         if self._resume_from == "latest":
             found = self._epochs.load_latest(self._jobs, None)
@@ -149,4 +154,5 @@ class JobRunner:
         self._epochs.save(epoch, states)
 
     def _any(self, test: Callable[[Job], bool]) -> bool:
+        """Return whether the test holds for any job on any rank."""
         return any(self._epochs.ranks.on_each(lambda: any(map(test, self._jobs.values()))))

@@ -1,4 +1,4 @@
-"""Where a job's epochs are kept."""
+"""The snapshot managers, which save and load a job's state for each epoch."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,20 +12,21 @@ from durabench.checkpoint.snapshot.states import NodeState
 
 
 class BaseSnapshotManager:
-    """The first ``save`` makes it the one writer, until ``close``. Any number may load.
+    """What the two snapshot managers have in common.
 
-    Tensors come back on the ``device`` given, or else on the one that they were saved from.
+    The first ``save`` makes a manager the only writer, until ``close``. Any number of processes may
+    load. Tensors come back on the ``device`` given, or else on the one that they were saved from.
     """
 
     def __init__(self, epochs: EpochStore) -> None:
         self._epochs = epochs
 
     def epochs(self) -> list[int]:
-        """Those that are committed, lowest first."""
+        """Return the committed epochs, lowest first."""
         return self._epochs.names.committed()
 
     def close(self) -> None:
-        """Lets another process save here."""
+        """Release the lock, so that another process can save here."""
         self._epochs.lock.release()
 
     def __enter__(self) -> Self:
@@ -46,14 +47,14 @@ class SnapshotManager(BaseSnapshotManager):
         )
 
     def save(self, epoch: int, state: Mapping[str, Any]) -> None:
-        """Returns once the epoch is committed, on stable storage."""
+        """Return once the epoch is committed and on stable storage."""
         self._epochs.save(epoch, {self._node: state})
 
     def load(self, epoch: int, device: Device = None) -> NodeState:
         return self._epochs.load(epoch, [self._node], device)[self._node]
 
     def load_latest(self, device: Device = None) -> tuple[int, NodeState] | None:
-        """The last epoch saved that verifies, and its state. ``None`` if none was ever committed."""
+        """Return the last saved epoch that verifies, and its state, or ``None`` if none was committed."""
         found = self._epochs.load_latest([self._node], device)
         return (found[0], found[1][self._node]) if found else None
 
@@ -77,13 +78,13 @@ class MultiNodeSnapshotManager(BaseSnapshotManager):
         super().__init__(EpochStore(names, db_type, max_to_keep, Ranks(group)))
 
     def save(self, epoch: int, states: Mapping[str, Mapping[str, Any]]) -> None:
-        """Returns once every node's file is durable, and then the commit."""
+        """Return once every node's file, and after them the commit, is on stable storage."""
         self._epochs.save(epoch, states)
 
     def load(self, epoch: int, device: Device = None) -> dict[str, NodeState]:
-        """Every node's state."""
+        """Return every node's state."""
         return self._epochs.load(epoch, None, device)
 
     def load_latest(self, device: Device = None) -> tuple[int, dict[str, NodeState]] | None:
-        """The last epoch saved that verifies, and its states. ``None`` if none was ever committed."""
+        """Return the last saved epoch that verifies, and its states, or ``None`` if none was committed."""
         return self._epochs.load_latest(None, device)

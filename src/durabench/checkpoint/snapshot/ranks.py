@@ -10,13 +10,16 @@ _T = TypeVar("_T")
 
 
 class Ranks:
-    """Every member makes the same calls in the same order. The group's timeout bounds each wait."""
+    """Runs a piece of work on every rank of a group, or in this process alone if there is none.
+
+    Every rank must make the same calls in the same order. The group's timeout bounds each wait.
+    """
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
 
     def on_each(self, work: Callable[[], _T]) -> list[_T]:
-        """Every member's result. If any fails, all raise the same error, and so stay in step."""
+        """Return every rank's result. If any rank fails, all raise its error, and so stay in step."""
         if self._group is None:
             return [work()]
         reports: list[Any] = [None] * dist.get_world_size(self._group)
@@ -33,7 +36,7 @@ class Ranks:
         return [result for result, _ in reports]
 
     def on_rank_zero(self, work: Callable[[], _T]) -> _T:
-        """Rank 0 does the work, and all get its result."""
+        """Run the work on rank 0 only, and return its result on every rank."""
         leads = self._group is None or dist.get_rank(self._group) == 0
         results: list[Any] = self.on_each(work if leads else lambda: None)
         result: _T = results[0]
@@ -41,6 +44,7 @@ class Ranks:
 
 
 def _sendable(error: Exception) -> Exception:
+    """Return the error, or a stand-in for it if it cannot be pickled."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:

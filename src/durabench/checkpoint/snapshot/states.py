@@ -1,4 +1,7 @@
-"""One node's state as blobs: each tensor by itself, and one outline in JSON of all around them."""
+"""Turns one node's state into blobs, and back.
+
+Each tensor becomes a blob. Everything else goes into one more blob, the outline, which is JSON.
+"""
 
 import base64
 import json
@@ -7,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from durabench.checkpoint.blobs import types
@@ -16,12 +18,13 @@ NodeState = dict[str, Any]
 
 _OUTLINE = "durabench/outline"
 _SEQUENCES = {"list": list, "tuple": tuple}
-#: Any other kind of dict would come back without its behaviour, and so fail only once resumed.
+#: Other kinds of dict are refused. They would load without their behaviour, and so fail only after a
+#: resume.
 _DICTS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
 
 def to_blobs(state: Mapping[str, Any], stamp: object) -> dict[str, object]:
-    """``stamp`` says which save this is, for ``stamp_of`` to give back."""
+    """Return the state as blobs. ``stamp`` identifies this save, and ``stamp_of`` reads it back."""
     if not isinstance(state, Mapping):
         raise TypeError(f"A node's state must be a dict, not a {type(state).__name__}.")
     blobs: dict[str, object] = {_OUTLINE: b""}
@@ -40,6 +43,7 @@ def from_blobs(blobs: Mapping[str, Any]) -> NodeState:
 
 
 def _outline(value: Any, place: str, blobs: dict[str, object]) -> object:
+    """Return the value as JSON data, and add the tensors in it to ``blobs``."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, bytes):
@@ -47,7 +51,7 @@ def _outline(value: Any, place: str, blobs: dict[str, object]) -> object:
     if isinstance(value, Tensor):
         return _tensor(value, place, blobs)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        copy = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        copy = types.copy_of_array(value)
         return {"array" if isinstance(value, np.ndarray) else "scalar": _tensor(copy, place, blobs)}
     if type(value) in _SEQUENCES.values():
         items = [_outline(item, f"{place}/{n}", blobs) for n, item in enumerate(value)]
@@ -57,7 +61,7 @@ def _outline(value: Any, place: str, blobs: dict[str, object]) -> object:
             [_outline(key, place, blobs), _outline(item, f"{place}/{key}", blobs)]
             for key, item in value.items()
         ]
-        # A module's state dict keeps the versions of its layers there.
+        # A module's state dict keeps the versions of its layers in ``_metadata``.
         if (versions := getattr(value, "_metadata", None)) is not None:
             return {"module": pairs, "versions": _outline(versions, place, blobs)}
         return {type(value).__name__: pairs}

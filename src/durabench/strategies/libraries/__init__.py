@@ -1,11 +1,12 @@
-"""Real libraries, each driven through its own public save and resume paths.
+"""Adapters for real libraries, each driven through its own public ways to save and to resume.
 
-Importing this package imports none of them. A ``+word`` is a safer way to use the same library.
+Importing this package imports none of the libraries. A name with a ``+word`` is another way to use
+the same library, and usually a safer one.
 """
 
 from typing import Any
 
-#: Each name's module under ``strategies``, and the arguments of that module's ``spec``.
+#: For each name: its module under ``strategies``, and the arguments for that module's ``spec``.
 LIBRARIES: dict[str, tuple[str, dict[str, Any]]] = {
     "dcp": ("libraries.dcp", {}),
     "dcp+async": ("libraries.dcp", {"background": True}),

@@ -1,4 +1,4 @@
-"""Accelerate: ``save_state`` with automatic names and a ``total_limit``, and ``load_state``."""
+"""The adapter for Accelerate: ``save_state`` with automatic names and a limit, and ``load_state``."""
 
 import shutil
 from pathlib import Path
@@ -6,12 +6,14 @@ from pathlib import Path
 from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import save_file
-from durabench.strategies.libraries.extras import require
+from durabench.strategies.libraries.extras import forget_launcher, require
 from durabench.strategies.libraries.numbered import newest_first
-from durabench.strategies.libraries.stand_in_job import StandInJob, forget_launcher
+from durabench.strategies.libraries.stand_in_job import StandInJob
 
 
 class Accelerate:
+    """Saves with Accelerate. With ``fallback``, it resumes from the newest folder that loads."""
+
     def __init__(self, directory: Path, layout: Layout, total_limit: int, fallback: bool) -> None:
         from accelerate import Accelerator
         from accelerate.utils import ProjectConfiguration
@@ -28,7 +30,8 @@ class Accelerate:
         self._passed_over: list[Path] = []
 
     def save(self, state: State, step: int) -> None:
-        # It refuses to reuse their names, and would rotate good checkpoints out before them.
+        # Remove the damaged folders that the resume skipped. Accelerate refuses to reuse their
+        # names, and would delete older, good checkpoints before them.
         while self._passed_over:
             shutil.rmtree(self._passed_over.pop())
         with self._job.holding(state):
@@ -62,9 +65,9 @@ def spec(total_limit: int = 2, fallback: bool = False) -> StrategySpec:
         format="own",
         build=lambda directory, layout: Accelerate(directory, layout, total_limit, fallback),
         keeps=total_limit,
-        # It deletes the oldest first.
+        # It deletes the oldest checkpoint before it writes the new one.
         in_place=True,
-        # A resume holds the file's weights beside the model's.
+        # A resume holds the loaded weights in memory beside the model's own.
         copies=1,
         needs=frozenset({"rename"}),
         libraries=("accelerate", "safetensors", "torch"),

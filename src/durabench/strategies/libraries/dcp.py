@@ -1,4 +1,4 @@
-"""``torch.distributed.checkpoint``: ``save`` or ``async_save``, and ``load``.
+"""The adapter for ``torch.distributed.checkpoint``: ``save`` or ``async_save``, and ``load``.
 
 With a process group, every rank calls these together on one directory, each with its own keys.
 """
@@ -19,13 +19,13 @@ from durabench.strategies.libraries.stand_in_job import placeholder_tensors
 
 _KEPT_STEPS = 2
 _STEP = r"step-([0-9]+)"
-#: The library writes it last, once every rank's data is flushed.
+#: The library writes this file last, once every rank's data is flushed.
 _METADATA = ".metadata"
 _LAZY = "torch.distributed.checkpoint._fsspec_filesystem"
 
 
 class DcpOneFolder:
-    """Every step goes to the same ``checkpoint_id``."""
+    """Saves every step to the same ``checkpoint_id``, over the step before."""
 
     def __init__(self, directory: Path, layout: Layout, background: bool) -> None:
         import torch.distributed.checkpoint as dcp
@@ -38,7 +38,7 @@ class DcpOneFolder:
         self._in_flight: list[Future[None]] = []
 
     def save(self, state: State, step: int) -> Future[None] | None:
-        # One at a time, as the library's tutorial advises.
+        # Allow one save at a time, as the library's tutorial advises.
         wait(self._in_flight)
         save = self._dcp.async_save if self._background else self._dcp.save
         with self._unwrapped_errors():
@@ -65,11 +65,12 @@ class DcpOneFolder:
         return self._directory / "checkpoint"
 
     def _resumed_folder(self) -> Path | None:
-        # A faster rank may have made the folder already, but writes in it only with the others.
+        # An empty folder is no checkpoint. A faster rank may already have made it for its first
+        # save, but no rank writes in it before all have begun to save.
         return self._folder(0) if any(self._folder(0).glob("*")) else None
 
     def _rotate(self, step: int) -> None:
-        """There is nothing older to delete."""
+        """Delete old checkpoints. With one folder there are none."""
 
     def _finish(self, saved: Future[object], step: int, acknowledged: Future[None]) -> None:
         try:
@@ -83,7 +84,11 @@ class DcpOneFolder:
 
     @contextmanager
     def _unwrapped_errors(self) -> Iterator[None]:
-        """The library's own error is no ``Exception``, and buries the cause under a traceback."""
+        """Raise the underlying error in place of the library's ``CheckpointException``.
+
+        That class does not derive from ``Exception``, and its message buries the cause in a
+        traceback.
+        """
         try:
             yield
         except self._dcp.CheckpointException as error:
@@ -92,7 +97,10 @@ class DcpOneFolder:
 
 
 class DcpFolderPerStep(DcpOneFolder):
-    """The library neither rotates nor picks a folder, so that much is done here."""
+    """Saves each step to a folder of its own.
+
+    The library neither deletes old folders nor chooses one to resume from, so this class does both.
+    """
 
     def _folder(self, step: int) -> Path:
         return self._directory / f"step-{step}"
@@ -111,13 +119,14 @@ class DcpFolderPerStep(DcpOneFolder):
 def spec(steps: bool = False, background: bool = False) -> StrategySpec:
     require("dcp", ["torch.distributed.checkpoint"], lazy=[_LAZY])
     kind = DcpFolderPerStep if steps else DcpOneFolder
+    name = "dcp+steps" if steps else "dcp"
     return StrategySpec(
-        name="dcp" + "+steps" * steps + "+async" * background,
+        name=f"{name}+async" if background else name,
         format="own",
         build=lambda directory, layout: kind(directory, layout, background),
         keeps=_KEPT_STEPS if steps else 1,
         in_place=not steps,
-        copies=int(background),
+        copies=1 if background else 0,
         needs=frozenset({"rename", "fsync"}),
         libraries=("torch",),
         stateless=True,

@@ -1,18 +1,27 @@
-"""Imports an optional library in the harness, so that every forked child starts with it."""
+"""Prepares a process to use one of the optional libraries."""
 
 import gc
 import importlib
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 
 from durabench.records.errors import BadInputError
 
-#: What torch imports only when it first makes an optimizer, saves or loads.
+#: The modules that torch imports only when it first makes an optimizer, saves or loads.
 _LAZY_IN_TORCH = ("torch._dynamo", "torch.profiler._cupti_monitor", "torch.utils.serialization")
+_LAUNCHER_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"),
+)
 
 
 def require(extra: str, modules: Sequence[str], lazy: Sequence[str] = ()) -> None:
-    """``lazy`` modules are those that the library would import later, anew in each child."""
+    """Import a library in the harness, so that every forked child starts with it loaded.
+
+    ``lazy`` names modules that the library would import on first use, which would be anew in each
+    child.
+    """
     for module in modules:
         try:
             importlib.import_module(module)
@@ -23,8 +32,18 @@ def require(extra: str, modules: Sequence[str], lazy: Sequence[str] = ()) -> Non
                 f"In durabench's checkout, run: pip install '.[{extra}]'"
             ) from None
     for module in (*_LAZY_IN_TORCH, *lazy):
-        # They only save time, and another release may have moved them.
+        # These imports only save time, and another release may have moved the modules.
         with suppress(ImportError):
             importlib.import_module(module)
-    # A collection in a child would else walk, and so copy, all that these libraries hold.
+    # Otherwise a garbage collection in a child would touch, and so copy, every page of these
+    # libraries' objects.
     gc.freeze()
+
+
+def forget_launcher() -> None:
+    """Remove the variables that torchrun or MPI set.
+
+    A library that saw them would wait on the network for other ranks, which never come.
+    """
+    for name in _LAUNCHER_VARIABLES:
+        os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""ignite: a ``Checkpoint`` handler with a ``DiskSaver``, and ``Checkpoint.load_objects``."""
+"""The adapter for ignite: a ``Checkpoint`` handler with a ``DiskSaver``, and ``load_objects``."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from durabench.strategies.libraries.stand_in_job import StandInJob
 
 
 class Ignite:
+    """Saves by running one epoch of an ignite engine, and resumes from the highest-numbered file."""
+
     def __init__(self, directory: Path, layout: Layout, n_saved: int, include_self: bool) -> None:
         from ignite.engine import Engine, Events
         from ignite.handlers import Checkpoint, DiskSaver
@@ -40,16 +42,16 @@ class Ignite:
 
 
 def spec(n_saved: int = 1, include_self: bool = True) -> StrategySpec:
-    """Without ``include_self`` a resumed job forgets the files that it found, and they stay."""
+    """Without ``include_self``, a resumed job never deletes the files from before the resume."""
     require("ignite", ["ignite.engine", "ignite.handlers"])
     return StrategySpec(
         name="ignite" if n_saved == 1 else f"ignite+keep{n_saved}",
         format="own",
         build=lambda directory, layout: Ignite(directory, layout, n_saved, include_self),
-        keeps=n_saved + (not include_self),
-        # It deletes the oldest first.
+        keeps=n_saved if include_self else n_saved + 1,
+        # It deletes the oldest checkpoint before it writes the new one.
         in_place=True,
-        # A resume holds the file's weights beside the model's.
+        # A resume holds the loaded weights in memory beside the model's own.
         copies=1,
         needs=frozenset({"rename"}),
         libraries=("pytorch-ignite", "torch"),

@@ -1,4 +1,4 @@
-"""Lightning: ``ModelCheckpoint(save_last=True)`` at every step, and ``fit(ckpt_path="last")``."""
+"""The adapter for Lightning: ``ModelCheckpoint(save_last=True)``, and ``fit(ckpt_path="last")``."""
 
 import atexit
 import functools
@@ -12,15 +12,18 @@ import torch
 
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import staging
-from durabench.strategies.libraries.extras import require
+from durabench.strategies.libraries.extras import forget_launcher, require
 from durabench.strategies.libraries.loop import SteppedLoop
-from durabench.strategies.libraries.stand_in_job import StandInJob, forget_launcher
+from durabench.strategies.libraries.stand_in_job import StandInJob
 
 
 def _module(job: StandInJob, loop: SteppedLoop) -> Any:
+    """Return the job as a ``LightningModule`` that pauses the loop before each step."""
     from lightning.pytorch import LightningModule
 
-    class Module(LightningModule):
+    class PausingModule(LightningModule):
+        """The stand-in job, in the form that Lightning trains."""
+
         def __init__(self) -> None:
             super().__init__()
             self.model = job.model
@@ -34,10 +37,16 @@ def _module(job: StandInJob, loop: SteppedLoop) -> Any:
         def training_step(self, batch: torch.Tensor, batch_idx: int) -> Any:
             return self.model(batch)
 
-    return Module()
+    return PausingModule()
 
 
 class Lightning:
+    """Saves by running one step of a Lightning trainer.
+
+    Lightning writes a temporary file first. With ``stage_beside``, that file is in the checkpoint's
+    own directory, and otherwise it is under ``TMPDIR``.
+    """
+
     def __init__(self, directory: Path, layout: Layout, stage_beside: bool) -> None:
         forget_launcher()
         self._directory = directory
@@ -68,7 +77,7 @@ class Lightning:
             max_epochs=-1,
             accelerator="cpu",
             devices=1,
-            # One process, even inside a cluster's job.
+            # This keeps Lightning to one process, even inside a cluster's job.
             plugins=[LightningEnvironment()],
             logger=False,
             enable_progress_bar=False,
@@ -102,9 +111,9 @@ def spec(stage_beside: bool = False) -> StrategySpec:
         name="lightning+tmpdir" if stage_beside else "lightning",
         format="own",
         build=lambda directory, layout: Lightning(directory, layout, stage_beside),
-        # The newest step under its own name, and again as last.ckpt.
+        # It keeps the newest step twice: under its own name, and as last.ckpt.
         keeps=2,
-        # It serializes into memory first.
+        # It serializes the whole checkpoint into memory before it writes.
         copies=1,
         libraries=("lightning", "fsspec", "torch"),
     )

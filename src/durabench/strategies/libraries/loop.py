@@ -1,4 +1,4 @@
-"""Steps a training loop that a library owns, and that saves as part of each step."""
+"""Runs a library's own training loop one step at a time, for libraries that save inside that loop."""
 
 import threading
 from collections.abc import Callable
@@ -6,10 +6,11 @@ from queue import SimpleQueue
 
 
 class SteppedLoop:
-    """Runs the loop on a thread that takes turns with the caller's, so only one ever works.
+    """Runs the loop on a thread that takes turns with the caller, so only one of them works at once.
 
-    One unbroken loop is what a real job has. A new one for each step would resume each time, and
-    rotate differently. The harness bounds every wait here, and ends the thread with its process.
+    A real job has one unbroken loop. Starting a new loop for each step would resume each time, and
+    delete old checkpoints differently. No wait here has a timeout, because the harness kills a
+    process that takes too long.
     """
 
     def __init__(self) -> None:
@@ -18,17 +19,17 @@ class SteppedLoop:
         self._failure: BaseException | None = None
 
     def start(self, train: Callable[[], object]) -> None:
-        """Returns once the loop has resumed, if it was to, and stands before its first step."""
+        """Start the loop, and return once it has done any resuming and is about to take its first step."""
         threading.Thread(target=self._run, args=(train,), name="training", daemon=True).start()
         self._wait()
 
     def step(self) -> None:
-        """Returns once the loop has gone on to the next step, and so is done with this one's save."""
+        """Let the loop take one step. Return when it reaches the next, and so has finished saving."""
         self._go.release()
         self._wait()
 
     def pause(self) -> None:
-        """For the loop to call before each step."""
+        """Wait for the next ``step``. The loop must call this before each of its steps."""
         self._stops.put(None)
         self._go.acquire()
 

@@ -1,4 +1,4 @@
-"""safetensors' own ``save_file`` over one name, and its ``load_file``."""
+"""The adapter for safetensors: its own ``save_file`` and ``load_file``."""
 
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from durabench.strategies.contract import Layout, State, StrategySpec
 
 
 class SaveFile:
+    """Saves every step to the same file with ``save_file``."""
+
     def __init__(self, directory: Path) -> None:
         self._path = directory / "model.safetensors"
 
@@ -21,7 +23,7 @@ class SaveFile:
 
 
 def check(layout: Layout) -> None:
-    """Asks the installed release, since each has added dtypes."""
+    """Refuse dtypes that safetensors cannot save. Each release adds some, so ask the installed one."""
     for dtype, name in {dtype: name for name, (dtype, _) in layout.items()}.items():
         try:
             save({"probe": torch.empty(1, dtype=dtype)})

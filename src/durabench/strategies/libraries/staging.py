@@ -1,4 +1,8 @@
-"""A private folder in ``TMPDIR``, so that what a killed library staged there does not pile up."""
+"""A private folder in ``TMPDIR`` for a library's temporary files.
+
+A library that is killed leaves its temporary files behind. In such a folder, they can be found and
+removed later.
+"""
 
 import fcntl
 import os
@@ -14,7 +18,7 @@ _ATTEMPTS = 10
 
 @contextmanager
 def temporary_files_in(folder: Path) -> Iterator[None]:
-    """What setting ``TMPDIR`` before Python starts would do."""
+    """Make ``tempfile`` use this folder for the block, as if ``TMPDIR`` named it."""
     before, tempfile.tempdir = tempfile.tempdir, str(folder)
     try:
         yield
@@ -24,11 +28,15 @@ def temporary_files_in(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
-    """It is locked while in use. The lock ends with its process, however that dies."""
+    """Yield a new folder, and remove it afterwards.
+
+    The folder is locked while in use. The lock ends with its process, which is how ``sweep`` knows
+    that a folder is abandoned.
+    """
     for _ in range(_ATTEMPTS):
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
         with _locked(folder) as ours:
-            # Another process's sweep may have come between the making and the lock.
+            # Another process's sweep may have taken the new folder before this one could lock it.
             if ours:
                 try:
                     yield folder
@@ -40,7 +48,7 @@ def private_folder() -> Iterator[Path]:
 
 
 def sweep() -> None:
-    """Removes this user's folders whose process has gone."""
+    """Remove this user's folders whose process has gone."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with _locked(folder) as abandoned:
             if abandoned:
@@ -49,6 +57,7 @@ def sweep() -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
+    """Try to lock the folder for the block, and yield whether that worked."""
     descriptor, held = None, False
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -1,10 +1,10 @@
-"""The least training job that holds a bank: one weight to train, and the bank's tensors as state.
+"""The smallest training job that can hold a bank, for libraries that save a job and not a dict.
 
-Tensors named ``optimizer.*`` go into the optimizer, which some libraries save to a file of its own. The
-rest are the model's buffers. Training touches neither, and nothing casts them.
+The job trains one weight. The bank's tensors named ``optimizer.*`` go into the optimizer's state,
+which some libraries save to a file of its own, and the rest become the model's buffers. Training
+changes none of them, and nothing casts them to another dtype.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,30 +14,26 @@ import torch
 from durabench.strategies.contract import Layout, State
 
 _OPTIMIZER_PREFIX = "optimizer."
-#: Not a parameter, so the optimizer restores what is under this key in its own dtype.
+#: The key of the bank's tensors in the optimizer's state. It is not a parameter, so the optimizer
+#: does not cast those tensors when it loads them.
 _STATE_KEY: Any = "bank"
-_UNTOUCHED_BYTE = 0x5A
-_LAUNCHER_VARIABLES = (
-    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    *("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"),
-)
+_PLACEHOLDER_BYTE = 0x5A
 
 
 def placeholder_tensors(layout: Layout) -> State:
-    """Tensors to load into. Fresh memory could hold an earlier step, and zeros can be real weights."""
+    """Return tensors to load into, filled with a byte that shows if a load skipped them.
+
+    Uninitialized memory could hold an earlier step, and zeros can be real weights.
+    """
     state = {name: torch.empty(shape, dtype=dtype) for name, (dtype, shape) in layout.items()}
     for tensor in state.values():
-        tensor.view(-1).view(torch.uint8).fill_(_UNTOUCHED_BYTE)
+        tensor.view(-1).view(torch.uint8).fill_(_PLACEHOLDER_BYTE)
     return state
 
 
-def forget_launcher() -> None:
-    """Under torchrun or MPI, a library would else wait on the network for ranks that never come."""
-    for name in _LAUNCHER_VARIABLES:
-        os.environ.pop(name, None)
-
-
 class OneWeightModel(torch.nn.Module):
+    """A model with a single weight, so that a training step takes no time."""
+
     def __init__(self) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
@@ -47,12 +43,16 @@ class OneWeightModel(torch.nn.Module):
 
 
 class StandInJob:
-    """Holds tensors only while a save or a load is under way, so it costs no memory of its own."""
+    """A model and an optimizer that carry the bank's tensors.
+
+    It holds them only during a save or a load, so it costs no memory of its own.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.model = OneWeightModel()
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
-        # A tensor's own name may have dots, or be that of a module's attribute.
+        # Buffers get numbered names, because a tensor's own name may contain dots or clash with an
+        # attribute of the module.
         names = (name for name in layout if not name.startswith(_OPTIMIZER_PREFIX))
         self._buffers = {name: f"tensor_{number}" for number, name in enumerate(names)}
         self._layout = layout
@@ -61,7 +61,7 @@ class StandInJob:
 
     @contextmanager
     def holding(self, state: State) -> Iterator[None]:
-        """Makes these very tensors the job's, with no copy."""
+        """Put these tensors into the job for the block, without copying them."""
         self._hold(state)
         try:
             yield
@@ -70,7 +70,7 @@ class StandInJob:
 
     @contextmanager
     def newly_built(self) -> Iterator[None]:
-        """The job as a restart finds it: a model with no step's values, and an empty optimizer."""
+        """Make the job look as it does after a restart: placeholder buffers, and an empty optimizer."""
         self._restored = None
         with self.holding(
             placeholder_tensors({name: self._layout[name] for name in self._buffers})
@@ -78,7 +78,7 @@ class StandInJob:
             yield
 
     def restored(self) -> State | None:
-        """What the library has loaded, without what it skipped. ``None`` if it started afresh."""
+        """Return the tensors that the library loaded, or ``None`` if it started afresh."""
         if self._restored is None:
             return None
         loaded = ((name, key) for name, key in self._buffers.items() if key in self._restored)

@@ -1,4 +1,4 @@
-"""Hugging Face's ``Trainer``: its own save at every step, and ``resume_from_checkpoint``."""
+"""The adapter for Hugging Face's ``Trainer``: a save at every step, and ``resume_from_checkpoint``."""
 
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,10 @@ import torch
 from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import save_file
-from durabench.strategies.libraries.extras import require
+from durabench.strategies.libraries.extras import forget_launcher, require
 from durabench.strategies.libraries.loop import SteppedLoop
 from durabench.strategies.libraries.numbered import newest_first
-from durabench.strategies.libraries.stand_in_job import StandInJob, forget_launcher
+from durabench.strategies.libraries.stand_in_job import StandInJob
 
 _TOTAL_LIMIT = 2
 _ENDLESS_STEPS = 10**9
@@ -21,6 +21,8 @@ def _pausing(loop: SteppedLoop) -> Any:
     from transformers import TrainerCallback
 
     class Pausing(TrainerCallback):
+        """A callback that pauses the loop before each step."""
+
         def on_step_begin(self, *arguments: Any, **more: Any) -> None:
             loop.pause()
 
@@ -28,6 +30,11 @@ def _pausing(loop: SteppedLoop) -> Any:
 
 
 class HuggingFaceTrainer:
+    """Saves by running one step of a ``Trainer``.
+
+    With ``fallback``, it resumes from the newest folder that loads, and not only from the newest.
+    """
+
     def __init__(self, directory: Path, layout: Layout, fallback: bool) -> None:
         forget_launcher()
         self._directory = directory
@@ -48,7 +55,7 @@ class HuggingFaceTrainer:
         return self._resume(True) if folders else None
 
     def _resume(self, checkpoint: str | bool) -> State | None:
-        # A failed attempt must leave nothing in the next one's model or optimizer.
+        # Build a new job, so that a failed attempt leaves nothing in the model or the optimizer.
         self._job = StandInJob(self._layout)
         with self._job.newly_built():
             self._train(checkpoint)
@@ -88,7 +95,7 @@ def spec(fallback: bool = False) -> StrategySpec:
         format="own",
         build=lambda directory, layout: HuggingFaceTrainer(directory, layout, fallback),
         keeps=_TOTAL_LIMIT,
-        # A resume holds the file's weights beside the model's.
+        # A resume holds the loaded weights in memory beside the model's own.
         copies=1,
         needs=frozenset({"rename"}),
         libraries=("transformers", "accelerate", "safetensors", "torch"),

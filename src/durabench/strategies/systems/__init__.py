@@ -6,7 +6,7 @@ does, in the same order, and so has its weaknesses.
 
 from typing import Any
 
-#: Each name's module in ``strategies``, and the arguments of that module's ``spec``.
+#: For each name: its module under ``strategies``, and the arguments for that module's ``spec``.
 SYSTEMS: dict[str, tuple[str, dict[str, Any]]] = {
     "saver": ("systems.ours", {"name": "saver"}),
     "saver-original": ("systems.saver_original", {}),

@@ -57,7 +57,7 @@ class _OriginalModelLoader:
                 torch.save(state, file)
             for path in self._files()[:-KEPT]:
                 path.unlink()
-        # The job hears of no error, and so goes on as if the step were saved.
+        # The original hides every error, so the job goes on as if the step were saved.
         save.set_result(None)
 
     def _files(self) -> list[Path]:
