@@ -14,7 +14,7 @@ from durabench.records.errors import UntestableError
 from durabench.system.linux.libc import LIBC, checked, set_process_option
 from durabench.system.syscalls import seccomp, table
 from durabench.system.syscalls.arguments import CHANGING_OPEN, FICLONE, FICLONERANGE
-from durabench.system.syscalls.seccomp import Comparison, Condition
+from durabench.system.syscalls.seccomp import Condition, Match
 from durabench.system.syscalls.stopped import StoppedCall
 
 #: The ways to resume a thread: ``PTRACE_CONT``, ``PTRACE_SYSCALL`` and ``PTRACE_LISTEN``.
@@ -77,11 +77,11 @@ def install_filter() -> None:
 def _condition(syscall: table.Syscall) -> Condition | None:
     """Spare the harmless forms of the calls that a Python import makes by the thousand."""
     if syscall.flags_argument is not None:
-        return Condition(syscall.flags_argument, Comparison.HAS_ANY_BIT, (CHANGING_OPEN,))
+        return Condition(syscall.flags_argument, Match.HAS_ANY_BIT, (CHANGING_OPEN,))
     if syscall.name == "mmap":
-        return Condition(argument=3, comparison=Comparison.HAS_ANY_BIT, values=(mmap.MAP_SHARED,))
+        return Condition(argument=3, match=Match.HAS_ANY_BIT, values=(mmap.MAP_SHARED,))
     if syscall.name == "ioctl":
-        return Condition(argument=1, comparison=Comparison.EQUALS, values=(FICLONE, FICLONERANGE))
+        return Condition(argument=1, match=Match.EQUALS, values=(FICLONE, FICLONERANGE))
     return None
 
 

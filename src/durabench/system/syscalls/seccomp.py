@@ -21,7 +21,7 @@ class Stop(IntEnum):
     FOR_TRACER = 0x7FF00000
 
 
-class Comparison(IntEnum):
+class Match(IntEnum):
     """How an argument is compared with a value. The values are BPF's jump instructions."""
 
     EQUALS = 0x15
@@ -32,7 +32,7 @@ class Condition(NamedTuple):
     """A test of the low 32 bits of one argument, which passes if any of the values matches."""
 
     argument: int
-    comparison: Comparison
+    match: Match
     values: tuple[int, ...]
 
 
@@ -81,13 +81,13 @@ def _program(
     # A 32-bit program numbers its calls differently, so none of its calls is stopped.
     program = [
         _Instruction(_LOAD, _ARCHITECTURE_OFFSET),
-        _Instruction(Comparison.EQUALS, architecture, skip_if_true=1),
+        _Instruction(Match.EQUALS, architecture, skip_if_true=1),
         _ALLOW,
         _Instruction(_LOAD, _NUMBER_OFFSET),
     ]
     for number, condition in calls.items():
         body = _decision(_Instruction(_RETURN, stop), condition)
-        program += [_Instruction(Comparison.EQUALS, number, skip_if_false=len(body)), *body]
+        program += [_Instruction(Match.EQUALS, number, skip_if_false=len(body)), *body]
     return [*program, _ALLOW]
 
 
@@ -97,5 +97,5 @@ def _decision(stop: _Instruction, condition: Condition | None) -> list[_Instruct
         return [stop]
     body = [_Instruction(_LOAD, _ARGUMENTS_OFFSET + _ARGUMENT_BYTES * condition.argument)]
     for value in condition.values:
-        body += [_Instruction(condition.comparison, value, skip_if_false=1), stop]
+        body += [_Instruction(condition.match, value, skip_if_false=1), stop]
     return [*body, _ALLOW]
