@@ -16,7 +16,7 @@ from durabench.records.errors import UntestableError
 from durabench.records.sizes import KIB
 from durabench.records.verdicts import Verdict
 from durabench.snippets.recipes import PLACEMENTS
-from durabench.storage.filesystems import parse_filesystem
+from durabench.storage.filesystems import FILESYSTEMS, parse_filesystem
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
 from durabench.subjects.subject import Budget
@@ -24,7 +24,6 @@ from tests.engines.model.sequences import Sequence, shown, witness
 from tests.engines.model.subjects import findings, outcomes, search_for, verdict
 
 FULL = int(os.environ.get("DURABENCH_CROSS_CHECK", "0"))
-FILESYSTEMS = ("ext4", "xfs", "btrfs")
 OPTIONS = itertools.product(("", "+fsync"), ("", "+dirsync"), ("", "+async") if FULL else ("",))
 RECIPES = [placement + "".join(options) for options in OPTIONS for placement in PLACEMENTS]
 SAFE = ["durable", "rename+fsync+dirsync", "marker+fsync+dirsync"]
