@@ -4,7 +4,7 @@ import pytest
 
 from durabench.records.errors import BadInputError
 from durabench.records.sizes import parse_size
-from durabench.runs.places import find_places
+from durabench.runs.targets import find_directories
 
 
 def pytest_collection_modifyitems(items):
@@ -17,7 +17,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def durabench_dirs(pytestconfig):
     try:
-        return [place.directory for place in find_places(pytestconfig.getoption("durabench_dir"))]
+        return [
+            found.directory for found in find_directories(pytestconfig.getoption("durabench_dir"))
+        ]
     except BadInputError as error:
         pytest.exit(str(error), 2)
 

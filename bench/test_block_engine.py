@@ -2,23 +2,21 @@
 
 import subprocess
 import time
-from contextlib import closing
 
 import pytest
 
 from durabench.banks.shapes import bank_spec
-from durabench.engines.block.engine import check_available, power_cuts
+from durabench.engines.block.needs import check_available
 from durabench.records.errors import UntestableError
-from durabench.records.schema import Cell, Outcome
 from durabench.records.sizes import MIB
 from durabench.records.verdicts import Verdict
 from durabench.storage.filesystems import make_filesystem, parse_filesystem
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
-from durabench.subjects.subject import Search
 from durabench.system.linux import loops, mounts
 from durabench.system.processes.heap import prepare_to_fork_often
 from durabench.system.scratch.folders import scratch_folder
+from tests.support.searches import found_by, outcomes, planned_cuts
 
 pytestmark = pytest.mark.targets
 
@@ -30,8 +28,8 @@ LEAST_RATIO = 0.25
 class NeverTheSame(StrategySubject):
     """No verdict can be reused: every state pays for torch's load, the next save and its load."""
 
-    def claim(self, output):
-        return (super().claim(output), _Unequal())
+    def promised(self, output):
+        return (super().promised(output), _Unequal())
 
 
 class _Unequal:
@@ -65,10 +63,8 @@ def bare_mounts_per_s(scratch, mount_and_unmount, count=100):
 
 def judged_per_s(subject, scratch):
     """Over the whole search: making the filesystem and recording the trials count too."""
-    cell = Cell(target="", filesystem="ext4", strategy="", format="torch", size_bytes=SIZE_BYTES)
     started_s = time.perf_counter()
-    with closing(power_cuts(Search(subject, cell, scratch), EXT4)) as findings:
-        verdicts = [finding.verdict for finding in findings if isinstance(finding, Outcome)]
+    verdicts = [o.verdict for o in outcomes(found_by(planned_cuts(subject, "ext4", scratch)))]
     assert set(verdicts) == {Verdict.INTACT}
     return len(verdicts) / (time.perf_counter() - started_s)
 

@@ -15,10 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from durabench.cli import app
+from durabench.records.cells import CellResult
 from durabench.records.errors import BadInputError
 from durabench.records.verdicts import Fault, Verdict
 from durabench.report.analysis.failures import failures
-from durabench.report.analysis.grid import Finding, Grid
+from durabench.report.labels import verdict_words
 from durabench.report.load.results import load_results
 from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.registry import resolve
@@ -49,7 +50,7 @@ COLUMNS = {
     "model": power_cut("model", "--engine=model"),
 }
 
-Cells = dict[tuple[str, str], Finding]
+Cells = dict[tuple[str, str], CellResult]
 
 
 def stage_elsewhere(directory: Path) -> None:
@@ -61,7 +62,7 @@ def stage_elsewhere(directory: Path) -> None:
     raise BadInputError(f"Set TMPDIR to a folder on another filesystem than that of {directory}.")
 
 
-def durabench(*arguments: str, log: Path | None = None) -> int | None:
+def durabench(*arguments: str, log: Path | None = None, cwd: Path = Path()) -> int | None:
     """The command, in a fork: importing a library anew would take longer than most searches."""
 
     def command() -> None:
@@ -69,6 +70,7 @@ def durabench(*arguments: str, log: Path | None = None) -> int | None:
             with log.open("ab") as file:
                 os.dup2(file.fileno(), 1)
                 os.dup2(file.fileno(), 2)
+        os.chdir(cwd)
         sys.argv = ["durabench", *arguments]
         app.main()
 
@@ -78,13 +80,13 @@ def durabench(*arguments: str, log: Path | None = None) -> int | None:
     return child.exitcode
 
 
-def finding_in(folder: Path, fault: Fault) -> Finding:
-    grid = Grid(load_results(sorted(folder.glob("*.jsonl"))))
-    found = [finding for finding in grid.findings if finding.fault is fault]
-    return Finding(found[0].row, fault, [search for one in found for search in one.searches])
+def finding_in(folder: Path, fault: Fault) -> CellResult:
+    safety = load_results(sorted(folder.glob("*.jsonl"))).safety
+    (finding,) = (finding for finding in safety.cells if finding.fault is fault)
+    return finding
 
 
-def cell(options: argparse.Namespace, strategy: str, name: str) -> Finding:
+def cell(options: argparse.Namespace, strategy: str, name: str) -> CellResult:
     """Its folder gets its name once every search has ended, so half a cell is never read."""
     column, folder = COLUMNS[name], options.out / f"{strategy}.{name}"
     if not folder.exists():
@@ -95,16 +97,18 @@ def cell(options: argparse.Namespace, strategy: str, name: str) -> Finding:
         partial.mkdir()
         for number, flags in enumerate(column.searches, 1):
             status = durabench(
-                *("crash", f"target={options.dir}", f"--strategy={strategy}"),
+                *("crash", f"--strategy={strategy}"),
                 *(f"--fault={column.fault}", f"--size={options.size}", *flags.split()),
-                f"--out={partial / str(number)}.jsonl",
+                f"--out={partial.absolute() / str(number)}.jsonl",
                 log=partial / "log.txt",
+                # With no directory named, the verdict is about the library and not about this disk.
+                cwd=options.dir,
             )
             # An unsafe or an untested cell is a finding.
             if status not in (0, 1, 3) or not (partial / f"{number}.jsonl").exists():
                 raise BadInputError((partial / "log.txt").read_text(errors="replace").strip())
             finding = finding_in(partial, column.fault)
-            if finding.verdict is Verdict.INTACT and status:
+            if not all(search.source.complete for search in finding.searches):
                 raise BadInputError(f"The search did not end well. See {partial / 'log.txt'}.")
             if finding.verdict is not Verdict.INTACT:
                 break
@@ -114,11 +118,13 @@ def cell(options: argparse.Namespace, strategy: str, name: str) -> Finding:
     return finding_in(folder, column.fault)
 
 
-def entry(finding: Finding) -> str:
+def entry(finding: CellResult) -> str:
     if finding.verdict is not Verdict.INTACT:
-        return finding.wording
+        return verdict_words(finding)
     tried = sum(search.tried for search in finding.searches)
-    return f"{finding.wording} ({tried} of {sum(search.total for search in finding.searches)})"
+    return (
+        f"{verdict_words(finding)} ({tried} of {sum(search.total for search in finding.searches)})"
+    )
 
 
 def page(cells: Cells, strategies: list[str], columns: list[str]) -> str:
@@ -146,14 +152,14 @@ def by_cause(cells: Cells) -> dict[tuple[str, str], list[str]]:
     found = defaultdict(list)
     for (name, column), finding in cells.items():
         worst = failures(finding)[:1]
-        for cause in [
-            f.cause.reason if f.cause else f.outcome.detail for f in worst
-        ] or finding.reasons:
+        for cause in [f.cause.reason if f.cause else f.outcome.detail for f in worst] or [
+            gap.message for gap in finding.gaps
+        ]:
             found[name, cause].append(column)
     return found
 
 
-def replay(finding: Finding) -> int:
+def replay(finding: CellResult) -> int:
     for failure in failures(finding):
         if failure.replay_command:
             return durabench("replay", str(failure.search.source.path), failure.outcome.id) or 0
@@ -190,7 +196,7 @@ def main() -> int:
     options = parse_options()
     strategies = [options.strategy] if options.strategy else STRATEGIES
     columns = [options.column] if options.column else list(COLUMNS)
-    for module in ("cli.running", "report.terminal", "runs.planning"):
+    for module in ("cli.running", "report.render.terminal", "runs.planning"):
         importlib.import_module(f"durabench.{module}")
     try:
         stage_elsewhere(options.dir)

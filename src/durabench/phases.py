@@ -27,6 +27,10 @@ class Phase(StrEnum):
     DELETE = "delete"
 
 
+#: What the first release called two of the phases, in the library and in stored results.
+FORMER_NAMES = {"fsync": Phase.FILE_FLUSH.value, "dirsync": Phase.DIRECTORY_FLUSH.value}
+
+
 @contextmanager
 def timed(phases_s: dict[str, float], phase: Phase) -> Iterator[None]:
     """Add the block's duration to ``phases_s[phase]``. This also works as a decorator.

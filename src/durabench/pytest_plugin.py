@@ -30,7 +30,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.fixture
 def assert_crash_safe(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., None]:
-    """Fails the test unless every crash state of a strategy is intact. Untested is a failure too."""
+    """Fails the test unless a strategy is safe, as ``durabench crash`` would judge it.
+
+    An unknown fails it too. Without ``directory``, the saver alone is judged, and no storage.
+    """
     folder = tmp_path_factory.mktemp("durabench")
     results = (folder / f"crash-{n}.jsonl" for n in itertools.count(1))
 
@@ -43,41 +46,39 @@ def assert_crash_safe(tmp_path_factory: pytest.TempPathFactory) -> Callable[...,
         directory: Path | None = None,
     ) -> None:
         __tracebackhide__ = True
-        path = next(results)
         faults = [faults] if isinstance(faults, str) else faults
-        if _crash(strategy, directory or folder, path, faults, size, engine):
-            pytest.fail(f"Not shown to be crash-safe.\n\n{_summary(path)}", pytrace=False)
+        safe, summary = _crash(strategy, faults, size, engine, directory, next(results))
+        if not safe:
+            pytest.fail(f"Not shown to be crash-safe.\n\n{summary}", pytrace=False)
+        print(summary)
 
     return check
 
 
 def _crash(
     strategy: type | str,
-    directory: Path,
-    out: Path,
     faults: Sequence[str],
     size: str,
     engine: str | None,
-) -> int:
-    from durabench.runs.execution import execute, started, status_of
-    from durabench.runs.planning import Request, plan_crash
+    directory: Path | None,
+    out: Path,
+) -> tuple[bool, str]:
+    """Return whether the strategy is safe, and the summary of its verdicts."""
+    from durabench.records.cells import Level
+    from durabench.report.load.results import load_results
+    from durabench.report.render.terminal import as_text, recovery_summary
+    from durabench.runs.execute import execute
+    from durabench.runs.planning import plan_crash
+    from durabench.runs.request import Request
     from durabench.strategies.user import class_spec
 
-    names = [strategy] if isinstance(strategy, str) else []
-    classes = [] if isinstance(strategy, str) else [class_spec(strategy.__name__, strategy)]
-    request = Request([str(directory)], strategies=names, faults=faults, size=size, engine=engine)
-    with started(plan_crash(request, classes), out) as session:
-        execute(session)
-    return status_of(session)
-
-
-def _summary(path: Path) -> str:
-    from rich.console import Console
-
-    from durabench.report.load.results import load_results
-    from durabench.report.render.terminal import recovery_summary
-
-    console = Console(width=100, color_system=None)
-    with console.capture() as capture:
-        console.print(recovery_summary(load_results([path])))
-    return capture.get()
+    names, classes = [], []
+    if isinstance(strategy, str):
+        names.append(strategy)
+    else:
+        classes.append(class_spec(f"{strategy.__module__}:{strategy.__qualname__}", strategy))
+    directories = [str(directory)] if directory else []
+    request = Request(directories, strategies=names, faults=faults, size=size, engine=engine)
+    execute(plan_crash(request, classes, scratch=out.parent), out)
+    results = load_results([out])
+    return results.safety.level is Level.SAFE, as_text(recovery_summary(results))

@@ -46,7 +46,7 @@ def test_two_torchrun_nodes_give_one_result(tmp_path, directories):
     with two_nodes(tmp_path, directories, *arguments) as nodes:
         statuses = [node.wait(250) for node in nodes]
     assert records(out, End)[0].status == "complete", (tmp_path / "0.log").read_text()
-    assert statuses == ([0, 0] if shared else [1, 0]), "torchrun turns status 3 into 1"
+    assert statuses == [1, 0], "two states are too few, and torchrun turns status 3 into 1"
     timed = {(t.strategy, t.ranks, t.size_bytes) for t in records(out, Timing)}
     assert timed == {(name, 2, 2 * MIB) for name in ["durable", "dcp"][: 1 + shared]}
     assert {baseline.ranks for baseline in records(out, Baseline)} == {2}
@@ -74,7 +74,7 @@ def test_a_rank_that_dies_ends_the_run_with_a_clear_error(tmp_path):
 def test_ranks_on_this_host_time_a_background_save(tmp_path):
     arguments = ["--ranks", 3, "--rounds", 1, "--strategy", "durable+async", "--fault", "power-cut"]
     done = durabench("run", *SMALL, *arguments, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 3, done.stderr
     (timing,) = records(tmp_path / "out.jsonl", Timing)
     assert (timing.ranks, timing.size_bytes) == (3, 2 * MIB)
     assert timing.stall_s < timing.ack_s

@@ -74,7 +74,7 @@ def test_images_are_timed_and_labelled_and_a_run_can_be_sustained(tmp_path):
         *("--fault", "power-cut", "--max-states", 3, "--sustain", "1s", "--out", out),
         cwd=tmp_path,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 3, done.stderr
     assert [(t.name, t.image) for t in records(out, Target)] == [
         ("here", False),
         ("xfs image on here", True),

@@ -1,5 +1,6 @@
 """``plug write`` and ``plug check``, alone and under simulated power cuts."""
 
+import json
 import shlex
 import shutil
 import subprocess
@@ -12,8 +13,9 @@ from durabench.commands import plug
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.result_reader import read_result
 from durabench.records.verdicts import Verdict
-from durabench.subjects.subject import Judgement
-from tests.engines.block.subjects import findings, require, verdict
+from durabench.subjects.judgement import Judgement
+from tests.engines.block.subjects import findings, require
+from tests.support.searches import SmallSubject, verdict
 
 
 def write(directory, output, strategy="durable", steps=3):
@@ -34,7 +36,18 @@ def written(tmp_path):
 
 
 def check(directory, log, strategy=None):
-    return plug.check(directory, log, strategy, None)[0]
+    (outcome,) = plug.check(directory, log, strategy, None)[0].outcomes
+    return outcome
+
+
+def as_after_a_cut(log, end=b"", **origin):
+    """Makes it the log of a writer that died in an earlier boot. No test can reboot the machine."""
+    heading, _, rest = log.read_bytes().partition(b"\n")
+    opening, brace, fields = heading.partition(b"{")
+    fields = json.loads(brace + fields)
+    fields["origin"] |= {"boot_id": "an earlier one"} | origin
+    rest = rest.removesuffix(b"end finished\n") + end
+    log.write_bytes(opening + json.dumps(fields).encode() + b"\n" + rest)
 
 
 def contents(directory):
@@ -44,7 +57,7 @@ def contents(directory):
 def test_a_check_changes_nothing_and_can_be_reported(written, tmp_path):
     directory, log = written
     before = contents(directory)
-    outcome, _ = plug.check(directory, log, None, tmp_path / "r.jsonl")
+    (outcome,) = plug.check(directory, log, None, tmp_path / "r.jsonl")[0].outcomes
     assert (outcome.verdict, outcome.acked_step, outcome.loaded_step) == (Verdict.INTACT, 3, 3)
     assert contents(directory) == before
     assert read_result(tmp_path / "r.jsonl")[2].engine == "plug"
@@ -63,6 +76,7 @@ def test_a_check_changes_nothing_and_can_be_reported(written, tmp_path):
 )
 def test_the_log_decides_what_was_promised(written, edit, expected):
     directory, log = written
+    as_after_a_cut(log)
     log.write_bytes(edit(log.read_bytes()))
     assert check(directory, log).verdict is expected
 
@@ -107,7 +121,7 @@ def test_the_writer_stops_when_nobody_keeps_its_log(tmp_path):
         assert head.stdout.read().endswith(b"ack 0\nbegin 1\nack 1\n")
 
 
-class Pair:
+class Pair(SmallSubject):
     """Both halves as one subject, without an interpreter's start for each state."""
 
     timeout_s = 60.0
@@ -121,11 +135,13 @@ class Pair:
     def run(self, directory, output):
         write(directory, output, steps=2)
 
-    def claim(self, output):
+    def promised(self, output):
         return output
 
     def judge(self, directory, output):
         self.log.write_bytes(output)
+        if b"\nack" in output:
+            as_after_a_cut(self.log)
         return Judgement(
             check(directory, self.log).verdict if b"\nack" in output else Verdict.INTACT
         )

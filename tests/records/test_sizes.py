@@ -2,7 +2,6 @@ import pytest
 
 from durabench.records.errors import BadInputError
 from durabench.records.sizes import format_size, parse_duration, parse_size
-from durabench.records.verdicts import Verdict, exit_status, worst
 
 
 @pytest.mark.parametrize(
@@ -36,10 +35,3 @@ def test_durations_and_printed_sizes():
         "1.86 GiB",
         "1023 MiB",
     ]
-
-
-def test_what_went_untested_is_never_a_pass():
-    assert worst([]) is Verdict.UNTESTED
-    assert exit_status([]) == exit_status([Verdict.INTACT, Verdict.UNSUPPORTED]) == 3
-    assert exit_status([Verdict.UNTESTED, Verdict.ROLLED_BACK]) == 1
-    assert exit_status([Verdict.INTACT]) == 0

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import durabench
 from durabench.report.analysis.advice import Advice
 from durabench.report.load.results import load_results
 from durabench.report.render.plots.galleries import comparison_galleries
@@ -31,3 +32,10 @@ def test_the_table_has_the_flush_times(durable_alone):
 def test_the_plot_has_the_flush_times(durable_alone):
     plots = texts(comparison_galleries(Advice(durable_alone[0])))
     assert {"file flush", "directory flush"} <= set(plots["Where the time goes"][0])
+
+
+def test_a_receipt_still_answers_to_the_released_names(tmp_path):
+    with durabench.BackgroundSaver() as saver:
+        phases_s = saver.save({"step": 1}, tmp_path / "model.pt").result().phases_s
+    assert phases_s["fsync"] == phases_s.get("fsync") == phases_s["file_flush"]
+    assert ("dirsync" in phases_s, "sync" in phases_s) == (True, False)

@@ -3,7 +3,6 @@ import pytest
 from durabench.records.schema import Outcome
 from durabench.records.verdicts import Verdict
 from durabench.report.analysis.advice import Advice
-from durabench.report.analysis.grid import Grid
 from durabench.report.load.results import load_results
 from tests.report.canned import (
     DISK,
@@ -96,7 +95,7 @@ def test_wherever_a_run_is_cut_short_a_failing_search_never_reads_as_intact(tmp_
     records = [DISK, *search("y", "kill", ["intact"]), *quiet, *busy]
     for kept in range(4, len(records) + 1):
         path = write(tmp_path / "cut.jsonl", records[:kept], status=None)
-        finished, cut = Grid(load_results([path])).findings
+        finished, cut = load_results([path]).safety.cells
         assert finished.verdict is Verdict.INTACT
         assert cut.verdict is not Verdict.INTACT
 

@@ -110,8 +110,8 @@ def test_a_mount_without_barriers():
 
 
 def test_causes_that_need_no_calls():
-    assert "hid the error" in reason([], "", "io-error", "lost", detail="save hid the error")
-    assert "no snapshot" in reason([], "", "none", "corrupt", detail="values of no step in a")
+    assert "hid the error" in reason([], "", "io-error", "lost", reason="hid-error")
+    assert "no snapshot" in reason([], "", "none", "corrupt", reason="wrong-values")
     assert reason([], "", "none", "corrupt", detail="wrong dtype: a") is None
     assert "sort as text" in reason([], "", "none", "rolled-back", acked_step=12, loaded_step=9)
     assert reason([], "", "none", "rolled-back", acked_step=12, loaded_step=11) is None

@@ -1,7 +1,7 @@
 import pytest
 
 from durabench.report.sections.warnings import cautions
-from tests.report.canned import DISK, MEMORY, baselines, loaded, search, timings, typical
+from tests.report.canned import DISK, MEMORY, baselines, loaded, timings, typical
 
 
 def test_a_clean_run_has_none(tmp_path):
@@ -13,7 +13,6 @@ def test_a_clean_run_has_none(tmp_path):
     [
         (timings("x", 1, jitter=(1, 1.5, 0.6, 2, 1.1)), "Noise"),
         (timings("x", 1, restore_cold=False), "Warm read"),
-        (search("x", "power-cut", ["intact"] * 3, total=200), "thin search"),
         (baselines(1, 0.001, "buffered"), "too fast to be real"),
     ],
 )

@@ -28,7 +28,8 @@ def test_a_real_version_1_file_opens_in_every_form(tmp_path):
     flags = [word for flag, name in outputs.items() for word in (flag, tmp_path / "new" / name)]
     ran = durabench("report", VERSION_1, *flags)
     assert ran.exit_code == 0
-    assert "durabench.save(state, path)" in ran.output
+    # Its power cuts were made on an image with a journal, and the target had none.
+    assert "The filesystem has no journal" in " ".join(ran.output.split())
     for name in ("r.html", "r.md", "r.xml"):
         assert "overwritten in place" in (tmp_path / "new" / name).read_text(encoding="utf-8")
     tables = {path.name: path.read_text().count("\n") for path in tmp_path.glob("new/tables/*")}

@@ -8,22 +8,23 @@ def parsed(folder, records, **more):
     return ElementTree.fromstring(junit_xml(loaded(folder, records, **more)))
 
 
-def test_unsafe_fails_and_untested_is_skipped(tmp_path):
+def test_unsafe_fails_and_untested_is_an_error(tmp_path):
     root = parsed(tmp_path, [DISK, *crashed("x", io_error="untested", power_cut="lost")])
     cases = {case.get("name"): case[0].tag for case in root.iter("testcase")}
     assert cases == {
         "none": "system-out",
         "kill": "system-out",
-        "io-error": "skipped",
+        "io-error": "error",
         "power-cut": "failure",
     }
-    assert [root.get(count) for count in ("tests", "failures", "skipped", "errors")] == list("4110")
+    assert [root.get(count) for count in ("tests", "failures", "skipped", "errors")] == list("4101")
     assert "overwritten in place" in root.find(".//failure").text
     assert "durabench replay" in root.find(".//failure").text
 
 
 def test_a_run_that_was_cut_short_or_judged_nothing_is_an_error(tmp_path):
-    assert parsed(tmp_path, [DISK, *crashed("x")], status=None).get("errors") == "1"
+    cut_short = parsed(tmp_path, [DISK, *crashed("x")], status=None)
+    assert cut_short.get("errors") == cut_short.get("tests") == "5"
     assert parsed(tmp_path, [DISK]).get("errors") == "1"
 
 

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 import pytest
 import torch
 
+from durabench.records.cells import Row
 from durabench.records.schema import Run
-from durabench.report.analysis.grid import Row
 from durabench.report.load.results import Results, load_results
 from durabench.report.render.markdown import markdown_page
 from durabench.report.sections.snippets import snippet

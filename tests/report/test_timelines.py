@@ -1,12 +1,11 @@
 from durabench.records.schema import Outcome, Trial
 from durabench.report.analysis.failures import failures
-from durabench.report.analysis.grid import Grid
 from durabench.report.sections.timelines import timeline
 from tests.report.canned import DISK, cell, events, loaded, search
 
 
 def drawn(folder, records):
-    (finding,) = Grid(loaded(folder, [DISK, *records])).findings
+    (finding,) = loaded(folder, [DISK, *records]).safety.cells
     return timeline(failures(finding)[0])
 
 

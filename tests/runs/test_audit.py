@@ -46,7 +46,7 @@ def durabench(*words):
 
 def audit(run, *more, check=CHECK, setup=SETUP):
     words = ("--setup", setup, "--run", run, "--check", check, "--out", "r.jsonl")
-    return durabench("audit", *words, "--max-states", "12", *more)
+    return durabench("audit", *words, "--max-states", "30", *more)
 
 
 def outcomes(here):
@@ -130,8 +130,8 @@ def test_work_that_outlives_the_shell_is_cut_too(engine):
     assert audit(run, *engine, check="grep -qx -e new -e old {dir}/f") == 1
 
 
-def test_a_check_that_never_looks_is_warned_of(capsys):
-    assert audit(SAFE, "--engine", "model", check="true") == 0
+def test_a_check_that_never_looks_is_no_pass(capsys):
+    assert audit(SAFE, "--engine", "model", check="true") == 3
     assert "--check does not mention {dir}" in capsys.readouterr().out
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from durabench.records.errors import BadInputError
 from durabench.records.sizes import MIB
-from durabench.runs.planning import Request, plan_crash, plan_run
+from durabench.runs.planning import plan_crash, plan_run
+from durabench.runs.request import Request
 from durabench.timing.order import interleaved
 from tests.support.commands import ROOT
 from tests.support.small_mounts import small_tmpfs
@@ -47,7 +48,7 @@ def test_the_default_shrinks_and_says_so_but_a_chosen_size_never_does(tmp_path):
 
 def test_an_engine_narrows_the_default_faults(tmp_path):
     request = Request([str(tmp_path)], strategies=["rename"], engine="Model")
-    assert plan_crash(request).faults == ("kill", "power-cut")
+    assert plan_crash(request).searches.faults == ("kill", "power-cut")
 
 
 def test_rounds_are_interleaved_in_seeded_order():

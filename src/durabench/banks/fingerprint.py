@@ -21,6 +21,8 @@ class Loaded:
 
     step: int | None
     detail: str = ""
+    #: It has the right tensors, and their values are not those of any one step.
+    wrong_values: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,12 +88,12 @@ class Fingerprint:
             # counts against the strategy.
             return Loaded(min(common))
         if wrong := [name for name, found in matches.items() if not found]:
-            return Loaded(None, f"values of no step in {_some(wrong)}")
+            return Loaded(None, f"values of no step in {_some(wrong)}", wrong_values=True)
         by_step: dict[int, list[str]] = {}
         for name, found in matches.items():
             by_step.setdefault(max(found), []).append(name)
         mixed = (f"step {step} in {_some(names)}" for step, names in sorted(by_step.items()))
-        return Loaded(None, "steps are mixed: " + "; ".join(mixed))
+        return Loaded(None, "steps are mixed: " + "; ".join(mixed), wrong_values=True)
 
     def _wrong_form(self, state: Mapping[object, object]) -> list[str]:
         """Return what is wrong with the state's names, types and shapes."""

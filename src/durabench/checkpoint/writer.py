@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import UntypedStorage
 from zlib_ng.zlib_ng import crc32
@@ -15,7 +16,22 @@ from durabench.checkpoint.format.pickling import capture
 from durabench.checkpoint.io.disk import DiskFile
 from durabench.checkpoint.io.replace import replacing
 from durabench.checkpoint.io.stream import ChunkStream, streaming
-from durabench.phases import Phase, timed
+from durabench.phases import FORMER_NAMES, Phase, timed
+
+
+class _PhaseTimes(dict[str, float]):
+    """Seconds by phase. Programs written for the first release may still use its names as keys."""
+
+    def __missing__(self, name: str) -> float:
+        if name in FORMER_NAMES and FORMER_NAMES[name] in self:
+            return self[FORMER_NAMES[name]]
+        raise KeyError(name)
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(FORMER_NAMES.get(name, name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(FORMER_NAMES.get(name, name), default)
 
 
 @dataclass(frozen=True)
@@ -82,7 +98,9 @@ def write_archive(
                     stream.put(part)
             stream.put(archive.directory(records, paced(crcs)))
     global _last_receipt
-    receipt = _last_receipt = Receipt("direct" if file.direct else "buffered", phases_s)
+    receipt = _last_receipt = Receipt(
+        "direct" if file.direct else "buffered", _PhaseTimes(phases_s)
+    )
     return receipt
 
 

@@ -13,8 +13,12 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from durabench.runs.watcher import Watcher
 
-class Bars:
+
+class Bars(Watcher):
+    """Shows a bar for each stage of a run."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._title = ""

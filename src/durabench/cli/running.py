@@ -1,7 +1,8 @@
-"""What ``run`` and ``crash`` show while they carry out a plan."""
+"""What ``run``, ``crash`` and ``audit`` show and write around the execution of a plan."""
 
 import shlex
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import typer
@@ -10,8 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from durabench.cli.progress import bars
-from durabench.records.result_writer import check_result_path, default_result_path
-from durabench.runs.execution import execute, follow, started, status_of
+from durabench.records.result_writer import check_result_path
+from durabench.report.load.results import Results, load_results
+from durabench.report.render.junit import junit_xml
+from durabench.report.render.outputs import check_outputs, write_outputs
+from durabench.report.render.terminal import recovery_summary
+from durabench.runs.execute import execute, run_follower_rank
 from durabench.runs.outline import outline
 from durabench.runs.plan import Plan
 from durabench.system.processes.teams import Team
@@ -19,30 +24,54 @@ from durabench.system.processes.teams import Team
 _INTERRUPTED = 130
 
 
-def carry_out(
-    plan: Plan, out: Path | None, dry_run: bool, team: Team | None = None
-) -> tuple[Path, int]:
-    """The result file and the exit status. Of torchrun's ranks, only rank 0 returns."""
+def carry_out(plan: Plan, path: Path, dry_run: bool = False, team: Team | None = None) -> None:
+    """Show the plan, and write its result file. Of torchrun's ranks, only rank 0 returns."""
     team = team or Team()
     if team.rank:
         if not dry_run:
-            follow(plan, team)
+            run_follower_rank(plan, team)
         raise typer.Exit
-    path = out or default_result_path(plan.command)
     check_result_path(path)
-    table = Table.grid("", "", padding=(0, 2))
-    table.columns[1].overflow = "fold"
-    for title, text in outline(plan):
-        table.add_row(Text(title, "bold"), Text(text))
-    Console(stderr=not dry_run).print(table)
+    if lines := outline(plan):
+        table = Table.grid("", "", padding=(0, 2))
+        table.columns[1].overflow = "fold"
+        for title, text in lines:
+            table.add_row(Text(title, "bold"), Text(text))
+        Console(stderr=not dry_run).print(table)
     if dry_run:
         raise typer.Exit
     try:
-        with bars() as watcher, started(plan, path, watcher) as session:
-            execute(replace(session, team=team))
+        with bars() as watcher:
+            execute(plan, path, watcher, team)
     except KeyboardInterrupt:
         command = shlex.join(["durabench", "report", str(path)])
         why = " (torchrun stops every rank when one dies)" if team.size > 1 else ""
         typer.echo(f"Interrupted{why}. For what was measured so far: {command}", err=True)
         raise typer.Exit(_INTERRUPTED) from None
-    return path, status_of(session)
+
+
+def judge_and_exit(
+    planned: Callable[[], AbstractContextManager[Plan]],
+    path: Path,
+    junit: Path | None,
+    dry_run: bool = False,
+) -> None:
+    """Plan and carry out a crash test, print its verdicts, and exit with the status that they give."""
+    check_result_path(path)
+    if junit:
+        check_outputs([junit], [path])
+    interrupted = False
+    try:
+        with planned() as plan:
+            carry_out(plan, path, dry_run)
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
+    finally:
+        # A CI server that finds no file, or an earlier run's, would not learn that this one broke off.
+        results = load_results([path]) if path.exists() and path.stat().st_size else Results([])
+        if junit and (results.sources or interrupted):
+            write_outputs({junit: junit_xml(results)})
+    Console().print(recovery_summary(results))
+    typer.echo(f"\nResults: {path}")
+    raise typer.Exit(results.safety.level.exit_status)

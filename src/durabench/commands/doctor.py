@@ -1,15 +1,17 @@
 """What can be tested on this machine, and how to get the rest. Each answer comes from trying it."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from durabench.engines.block import engine as block
-from durabench.engines.model import engine as model
-from durabench.records.errors import UntestableError
+from durabench.engines.plug.engine import PlugEngine
+from durabench.engines.table import ENGINES
 from durabench.records.sizes import format_size
+from durabench.records.verdicts import EngineName
+from durabench.runs.targets import images_on
 from durabench.storage.abilities import refused_calls
+from durabench.storage.directory import Directory
 from durabench.storage.facts import (
     UNLIMITED_BYTES,
     check_directory,
@@ -17,29 +19,31 @@ from durabench.storage.facts import (
     free_bytes,
     warnings,
 )
-from durabench.storage.filesystems import FILESYSTEMS, parse_filesystem
+from durabench.storage.filesystems import FILESYSTEMS
+from durabench.storage.storage import Storage
 from durabench.system.linux.cache import evict_tree, flush_tree
 from durabench.system.machine import available_memory_bytes, describe_machine
 from durabench.system.processes.children import ChildError, call_forked
 from durabench.system.scratch.folders import clear_leftovers, scratch_folder
-from durabench.system.syscalls import notify
 
 _PROBE_WAIT_S = 60
 _LABEL_COLUMNS = 14
 
 
 def examine(directories: list[Path]) -> Iterator[str]:
-    """The findings, a line at a time, so that what was cleared is said even if a directory is bad."""
-    # First, because leftovers may be what fills a directory.
+    """Yield the findings line by line, so that what was cleared is said even if a directory is bad."""
+    # Leftovers go first, because they may be what fills a directory.
     places = dict.fromkeys([*directories, Path(tempfile.gettempdir())])
     for place in places:
         yield from clear_leftovers(place)
     for directory in directories:
         check_directory(directory)
     yield from _machine()
-    for directory in dict.fromkeys(directory.resolve() for directory in directories):
-        yield from _target(directory)
-    yield from _engines()
+    paths = dict.fromkeys(directory.resolve() for directory in directories)
+    storages = [Directory(path, describe_target(path, str(path))) for path in paths]
+    for storage in storages:
+        yield from _target(storage)
+    yield from _engines(storages[0])
 
 
 def _row(label: str, text: str) -> str:
@@ -59,8 +63,8 @@ def _machine() -> Iterator[str]:
     yield _row("libraries", ", ".join(map(" ".join, machine.libraries.items())))
 
 
-def _target(directory: Path) -> Iterator[str]:
-    target = describe_target(directory, str(directory))
+def _target(storage: Directory) -> Iterator[str]:
+    directory, target = storage.directory, storage.target
     yield ""
     yield f"Target {directory}"
     yield _row("filesystem", f"{target.filesystem} ({target.mount_options})")
@@ -77,6 +81,10 @@ def _target(directory: Path) -> Iterator[str]:
             calls = ", ".join(f"{call} ({reason})" for call, reason in refused.items())
             yield _row("refused calls", calls or "none")
             yield _row("cold reads", "yes" if cold else "no: restores here are labelled warm")
+    if obstacle := ENGINES[EngineName.BLOCK].obstacle(storage, 0):
+        yield _row("like image", f"none: {obstacle.reason}")
+    else:
+        yield _row("like image", "yes: the power can be cut under an image with the same features")
     for note in warnings(target):
         yield _row("warning", note.message)
         yield _row("", note.remedy)
@@ -89,35 +97,18 @@ def _probe(scratch: Path) -> tuple[dict[str, str], bool]:
     return refused, evict_tree(scratch)
 
 
-def _engines() -> Iterator[str]:
+def _engines(directory: Directory) -> Iterator[str]:
     yield ""
     yield "Engines"
-    yield from _engine("live", "kills and I/O errors on a target, at full size", _check_live)
-    for name in FILESYSTEMS:
-        check = partial(block.check_available, parse_filesystem(name))
-        yield from _engine(f"block {name}", f"power cuts under a real {name}, in an image", check)
-    yield from _engine(
-        "model", "power cuts as any filesystem may leave them", model.check_available
-    )
-    yield _row("plug", "by hand: durabench plug write DIR, then cut the power, to test the drive")
-
-
-def _engine(name: str, shows: str, check: Callable[[], object]) -> Iterator[str]:
-    try:
-        check()
-    except UntestableError as error:
-        yield _row(name, f"unavailable: {error.reason}")
-        yield _row("", error.remedy)
-    else:
-        yield _row(name, f"ready: {shows}")
-
-
-def _check_live() -> None:
-    """In a child, since a filter can never be taken off again."""
-    try:
-        call_forked(notify.install, _PROBE_WAIT_S)
-    except ChildError as error:
-        raise UntestableError(
-            f"A process that tried to stop its own system calls {error}.",
-            "Run outside the sandbox, or with a seccomp profile that allows seccomp itself.",
-        ) from None
+    for engine in ENGINES.values():
+        storages: dict[str, Storage] = {engine.name: directory}
+        if engine.name is EngineName.BLOCK:
+            images = images_on(directory, list(FILESYSTEMS))
+            storages = {f"{engine.name} {image.filesystem}": image for image in images}
+        for label, storage in storages.items():
+            if obstacle := engine.obstacle(storage, 0):
+                yield _row(label, f"unavailable: {obstacle.reason}")
+                yield _row("", obstacle.remedy)
+            else:
+                yield _row(label, f"ready: {engine.summary}")
+    yield _row(PlugEngine.name, PlugEngine.summary)

@@ -1,33 +1,39 @@
-"""The two halves of a real power cut: before it, and after the reboot."""
+"""The two halves of a real power cut: ``write`` before it, and ``check`` once the power is back."""
 
 import os
 import secrets
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from durabench.banks.shapes import bank_spec
-from durabench.banks.spec import BankSpec
 from durabench.checkpoint.files import flush_file
-from durabench.engines.plug.checker import check_directory
-from durabench.engines.plug.log import Heading, read_log
-from durabench.engines.plug.writer import write_steps
+from durabench.engines.plug.engine import PlugEngine
+from durabench.engines.plug.log import Ending, Heading, read_log
+from durabench.engines.plug.outage import is_rehearsal, origin_of, stop_mark, storage_is_down
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.names import quoted
-from durabench.records.result_writer import check_result_path, now, result_file
-from durabench.records.schema import Outcome, Run
+from durabench.records.result_writer import check_result_path
+from durabench.records.results import ResultFile
 from durabench.records.sizes import format_size, parse_size
-from durabench.records.verdicts import EngineName, Fault
+from durabench.records.verdicts import Fault
+from durabench.runs.candidates import GivenSubject
+from durabench.runs.execute import execute
+from durabench.runs.needs import memory_shortage
+from durabench.runs.plan import Plan, SearchSettings
+from durabench.runs.planning import CRASH_SHAPE
+from durabench.runs.strategies import resolve_all
+from durabench.storage.directory import Directory
 from durabench.storage.facts import describe_target, free_bytes, warnings
-from durabench.strategies.contract import StrategySpec
 from durabench.strategies.registry import resolve
-from durabench.strategies.user import check_class
-from durabench.subjects.judge import without_path
-from durabench.system.machine import available_memory_bytes, describe_machine
-from durabench.system.processes.children import ChildError, call_forked
-from durabench.system.scratch.folders import remove_tree, unwritable
+from durabench.subjects.judgement import without_path
+from durabench.subjects.unplugged import Unplugged
+from durabench.system.processes.children import ChildError
+from durabench.system.scratch.folders import remove_tree, scratch_folder, unwritable
 
-_SHAPE = "mixed"
-_IMPORT_LIMIT_S = 120.0
+#: A check holds the bank and what it loaded, besides any copies that the strategy makes.
+_BANKS_IN_MEMORY = 2
 
 
 def write(
@@ -40,61 +46,72 @@ def write(
     output: int,
     tell: Callable[[str], None],
 ) -> None:
-    """Prints the log to ``output``, and leaves its folder in ``directory`` for ``check``."""
-    bank = bank_spec(_SHAPE, parse_size(size), seed)
-    strategy = _strategy(strategy_name, format_name, bank)
-    heading = Heading(
-        folder=f"durabench-plug-{secrets.token_hex(4)}",
-        strategy=strategy.name,
-        format=format_name,
-        shape=_SHAPE,
-        size_bytes=bank.size_bytes,
-        seed=seed,
-    )
-    folder = _make_folder(directory, heading.folder, (strategy.keeps + 1) * bank.size_bytes)
-    if _is_file_on(output, folder):
+    """Print the log to ``output``, and leave a folder in ``directory`` for ``check``."""
+    subject = _subject(strategy_name, format_name, CRASH_SHAPE, parse_size(size), seed)
+    folder = _make_folder(directory, subject.room_bytes)
+    target = describe_target(directory, str(directory))
+    if os.fstat(output).st_dev == folder.stat().st_dev:
         tell("The log is going to the disk under test, and may be lost with it. Keep it elsewhere.")
-    for note in warnings(describe_target(directory, str(directory))):
+    for note in warnings(target):
         tell(note.message)
     tell(f"Saving in {folder}. Cut the power, reboot, and run durabench plug check.")
+    heading = Heading(
+        folder=folder.name,
+        strategy=subject.strategy.name,
+        format=format_name,
+        shape=CRASH_SHAPE,
+        size_bytes=subject.size_bytes,
+        seed=seed,
+        origin=origin_of(folder, target),
+    )
     os.write(output, heading.line())
+    ending = Ending.STOPPED
     try:
-        write_steps(strategy, bank, folder, output, steps)
+        if subject.write_until_cut(folder, output, steps):
+            ending = Ending.FINISHED
     except ChildError as error:
+        ending = Ending.STORAGE_DOWN if storage_is_down(folder) else Ending.FAILED
+        if ending is Ending.FAILED:
+            raise _failed_save(error, folder, subject.acknowledged) from None
+        tell("The storage has gone down. Once it is back, run durabench plug check.")
+    finally:
+        with suppress(OSError):
+            if ending is Ending.STOPPED:
+                stop_mark(folder).touch()
+        with suppress(OSError):
+            os.write(output, ending.line())
+
+
+def _failed_save(error: ChildError, folder: Path, acknowledged: bool) -> BadInputError:
+    """Return the error to raise. The folder stays as evidence, unless nothing was ever promised."""
+    kept = f"What it had saved is still in {folder}. "
+    if not acknowledged:
         remove_tree(folder)
-        raise BadInputError(
-            f"With the power still on, saving {without_path(str(error), folder)}. "
-            "Try the strategy with durabench crash first."
-        ) from None
+        kept = ""
+    return BadInputError(
+        f"With the power still on, saving {without_path(str(error), folder)}. {kept}"
+        "Try the strategy with durabench crash first."
+    )
 
 
-def _strategy(name: str, format_name: str, bank: BankSpec) -> StrategySpec:
-    strategy = resolve(name, format_name)
-    strategy.check(bank.layout)
-    if strategy.users_own:
-        try:
-            call_forked(lambda: check_class(strategy.name), _IMPORT_LIMIT_S)
-        except ChildError as error:
-            raise BadInputError(
-                f"Importing {name} {error}. Check that it imports by itself."
-            ) from None
-    needed_bytes = (2 + strategy.copies) * bank.size_bytes
-    if needed_bytes > available_memory_bytes():
-        raise BadInputError(
-            f"The bank needs {format_size(needed_bytes)} of memory, and "
-            f"{format_size(available_memory_bytes())} is free. Try a smaller --size."
-        )
-    return strategy
+def _subject(name: str, format_name: str, shape: str, size_bytes: int, seed: int) -> Unplugged:
+    bank = bank_spec(shape, size_bytes, seed)
+    (strategy,) = resolve_all([name], [format_name], bank)
+    needed_bytes = (_BANKS_IN_MEMORY + strategy.copies) * bank.size_bytes
+    if lack := memory_shortage(bank.size_bytes, needed_bytes):
+        raise BadInputError(f"{lack} Try a smaller --size.")
+    return Unplugged(strategy, bank, steps=1)
 
 
-def _make_folder(directory: Path, name: str, needed_bytes: int) -> Path:
+def _make_folder(directory: Path, needed_bytes: int) -> Path:
+    folder = directory.resolve() / f"durabench-plug-{secrets.token_hex(4)}"
     try:
         if needed_bytes > free_bytes(directory):
             raise BadInputError(
                 f"Saving needs {format_size(needed_bytes)} in {directory}, and "
                 f"{format_size(free_bytes(directory))} is free. Try a smaller --size."
             )
-        (directory / name).mkdir()
+        folder.mkdir()
         parent = os.open(directory, os.O_RDONLY)
         try:
             flush_file(parent)
@@ -102,17 +119,13 @@ def _make_folder(directory: Path, name: str, needed_bytes: int) -> Path:
             os.close(parent)
     except OSError as error:
         raise BadInputError(unwritable(directory, error)) from None
-    return directory.resolve() / name
-
-
-def _is_file_on(output: int, folder: Path) -> bool:
-    return os.fstat(output).st_dev == folder.stat().st_dev
+    return folder
 
 
 def check(
     directory: Path, log_path: Path, strategy_name: str | None, out: Path | None
-) -> tuple[Outcome, Path]:
-    """The verdict, and the folder that was judged."""
+) -> tuple[ResultFile, Path]:
+    """Return the result, which has one outcome, and the folder that was judged."""
     if not directory.is_dir():
         raise BadInputError(
             f"{directory} is not a directory. Name the one that plug write was given."
@@ -120,39 +133,27 @@ def check(
     if out:
         check_result_path(out)
     log = read_log(log_path)
-    if log.heading is None or log.acked_step is None:
+    if (heading := log.heading) is None or log.acked_step is None:
         raise UntestableError(
             f"{log_path} holds no acknowledgement, so nothing was promised and nothing was tested.",
             "Give --log the output of plug write, and cut the power after its first ack.",
         )
-    heading = log.heading
-    if ":" in heading.strategy and strategy_name is None:
+    if strategy_name is None and resolve(heading.strategy, heading.format).users_own:
         raise BadInputError(
             f"The log names the class {quoted(heading.strategy)}, and code is never imported on a "
             "file's word. Name it again with --strategy."
         )
-    bank = bank_spec(heading.shape, heading.size_bytes, heading.seed)
-    strategy = _strategy(strategy_name or heading.strategy, heading.format, bank)
+    name = strategy_name or heading.strategy
+    subject = _subject(name, heading.format, heading.shape, heading.size_bytes, heading.seed)
     folder = directory.resolve() / heading.folder
-    judgement = check_directory(strategy, bank, folder, log.acked_step, log.begun_step)
-    target = describe_target(directory, str(directory))
-    outcome = Outcome(
-        target=target.name,
-        filesystem=target.filesystem,
-        strategy=strategy.name,
-        format=strategy.format,
-        size_bytes=bank.size_bytes,
-        fault=Fault.POWER_CUT,
-        engine=EngineName.PLUG,
-        point=f"after step {log.acked_step} was acknowledged",
-        **vars(judgement),
+    target = describe_target(directory, str(directory)).model_copy(
+        update={"directory": str(directory)}
     )
-    if out:
-        machine = describe_machine(strategy.libraries)
-        run = Run(
-            command="plug", started_at=now(), seed=bank.seed, bank=bank.facts(), machine=machine
-        )
-        with result_file(out, run) as writer:
-            writer.append(target)
-            writer.append(outcome)
-    return outcome, folder
+    storage = Directory(directory.resolve(), target)
+    fault = Fault.NONE if is_rehearsal(log, folder) else Fault.POWER_CUT
+    settings = SearchSettings((fault,), engine=PlugEngine(log, folder), seed=heading.seed)
+    candidate = GivenSubject(storage, (storage,), subject, subject.strategy.facts())
+    with scratch_folder(Path(tempfile.gettempdir())) as scratch:
+        path = out or scratch / "plug.jsonl"
+        execute(Plan("plug", (candidate,), settings, bank=subject.bank), path)
+        return ResultFile.read(path), folder

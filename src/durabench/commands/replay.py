@@ -1,6 +1,8 @@
-"""Rebuilds one crash state of a result file, with the engine that made it. Runs none of its text."""
+"""Rebuilds one crash state of a result file, with the engine that made it.
 
-import importlib
+A result may come from anyone, so nothing in it or in its recordings is ever run.
+"""
+
 import os
 import stat
 import tempfile
@@ -9,14 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from durabench.engines.table import ENGINES
 from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
 from durabench.records.result_reader import read_result
 from durabench.records.result_writer import recordings_of
 from durabench.records.schema import Outcome
 from durabench.records.sizes import KIB, format_size
-from durabench.records.verdicts import EngineName
-from durabench.subjects.subject import Rebuilt
 from durabench.system.scratch.folders import clear_leftovers, remove_tree, scratch_folder
 
 _BLOCK_BYTES = 4 * KIB
@@ -25,6 +26,8 @@ _CHUNK_BYTES = 256 * _BLOCK_BYTES
 
 @dataclass(frozen=True)
 class Replay:
+    """A rebuilt crash state, described for the user."""
+
     outcome: Outcome
     operations: list[str]
     #: Each name under the directory, and what it is.
@@ -35,13 +38,12 @@ def replay(path: Path, state_id: str, keep: Path | None = None) -> Replay:
     outcome = _find(path, state_id)
     if keep and os.path.lexists(keep) and not (keep.is_dir() and not any(keep.iterdir())):
         raise BadInputError(f"{keep} already exists. Give --keep a new or empty directory.")
-    engine = importlib.import_module(f"durabench.engines.{outcome.engine}.replay")
+    engine = ENGINES[outcome.engine]
     parent = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
     clear_leftovers(parent)
-    state: Rebuilt
     with (
         scratch_folder(parent) as scratch,
-        engine.rebuilt(outcome, recordings_of(path), scratch) as state,
+        engine.rebuild(outcome, recordings_of(path), scratch) as state,
     ):
         entries = list(_walk(state.directory))
         files = [(str(entry.relative_to(state.directory)), _describe(entry)) for entry in entries]
@@ -53,7 +55,7 @@ def replay(path: Path, state_id: str, keep: Path | None = None) -> Replay:
 def _find(path: Path, state_id: str) -> Outcome:
     outcomes = [record for record in read_result(path) if isinstance(record, Outcome)]
     found = next((outcome for outcome in outcomes if outcome.id == state_id.strip()), None)
-    if found and found.replay is not None and found.engine is not EngineName.PLUG:
+    if found and found.replay is not None and found.engine in ENGINES:
         return found
     others = [o.id for o in outcomes if o.replay is not None and o.verdict.unsafe]
     way_out = (
@@ -63,12 +65,12 @@ def _find(path: Path, state_id: str) -> Outcome:
     )
     if found is None:
         raise BadInputError(f"{path} has no state {quoted(state_id)}. {way_out}")
-    why = "has no recording" if found.verdict.tested else "never ran"
+    why = "was not kept" if found.verdict.tested else "never ran"
     raise BadInputError(f"State {quoted(found.id)} ({found.verdict}) {why}. {way_out}")
 
 
 def _walk(directory: Path) -> Iterator[Path]:
-    """Parents first, and through no link."""
+    """Yield all that is under the directory, parents first, following no link."""
     for parent, folders, files in os.walk(directory):
         folders.sort()
         yield from (Path(parent, name) for name in sorted(folders + files))
@@ -89,7 +91,7 @@ def _describe(path: Path) -> str:
 
 
 def _zero_bytes(path: Path) -> int:
-    """In whole blocks, which is how a write that never arrived reads back."""
+    """Count the bytes in whole blocks of zeros, which is how a write that never arrived reads back."""
     total = 0
     zeros = bytes(_BLOCK_BYTES)
     with path.open("rb") as file:
@@ -116,13 +118,13 @@ def _keep(entries: list[Path], directory: Path, keep: Path) -> None:
 
 
 def _copy(source: Path, copy: Path) -> None:
-    """Leaves out owners, set-user-ID bits and devices: a recording may come from anyone."""
+    """Copy one entry, but no owner, set-user-ID bit or device, since a recording may come from anyone."""
     try:
         status = source.lstat()
         if stat.S_ISREG(status.st_mode):
             source.open("rb").close()
     except OSError:
-        return  # Listed as unreadable.
+        return  # The listing shows it as unreadable.
     if stat.S_ISLNK(status.st_mode):
         copy.symlink_to(os.readlink(source))
     elif stat.S_ISDIR(status.st_mode):
@@ -136,7 +138,7 @@ def _copy(source: Path, copy: Path) -> None:
 
 
 def _readable(file: BinaryIO) -> bytes:
-    """A damaged file is copied as far as it can be read."""
+    """Return the next chunk, or nothing on an error, so that a damaged file is copied as far as it goes."""
     try:
         return file.read(_CHUNK_BYTES)
     except OSError:

@@ -13,12 +13,13 @@ from typing import Literal, TextIO, TypeVar
 from pydantic import JsonValue
 
 from durabench.records.errors import BadInputError
-from durabench.records.schema import End, Outcome, Record, Run
+from durabench.records.schema import End, Note, Outcome, Record, Run
 
 _R = TypeVar("_R", bound=Record)
 
 
 def now() -> str:
+    """Return the time, in the form of ``Run.started_at``."""
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
@@ -66,13 +67,24 @@ def _printable(value: JsonValue) -> JsonValue:
 
 
 class ResultWriter:
-    def __init__(self, path: Path, file: TextIO) -> None:
+    """An open result file."""
+
+    def __init__(self, path: Path, file: TextIO, run: Run) -> None:
         self.path = path
+        self.run = run
         self._file = file
+        self._notes: set[Note] = set()
         self._outcome_ids = itertools.count(1)
 
     def append(self, record: _R) -> _R:
-        """Stores the record, and returns it as stored: an outcome gets its id here."""
+        """Store the record, and return it as stored: an outcome gets its id here.
+
+        A note that is already in the file is not stored again.
+        """
+        if isinstance(record, Note):
+            if record in self._notes:
+                return record
+            self._notes.add(record)
         if isinstance(record, Outcome):
             record = record.model_copy(update={"id": str(next(self._outcome_ids))})
         fields = {"kind": record.kind} | record.model_dump()
@@ -94,7 +106,7 @@ def result_file(path: Path, run: Run) -> Iterator[ResultWriter]:
     started_s = time.monotonic()
     status: Literal["complete", "interrupted", "failed"] = "failed"
     with file:
-        writer = ResultWriter(path, file)
+        writer = ResultWriter(path, file, run)
         try:
             writer.append(run)
             yield writer

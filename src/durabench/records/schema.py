@@ -8,8 +8,8 @@ from typing import Annotated, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator
 
-from durabench.phases import Phase
-from durabench.records.verdicts import EngineName, Fault, Verdict
+from durabench.phases import FORMER_NAMES
+from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 
 FORMAT_NAME: Final = "durabench"
 FORMAT_VERSION: Final = 1
@@ -20,10 +20,14 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class _Model(BaseModel):
+    """The base of every record and of its parts, which never change once they are made."""
+
     model_config = ConfigDict(frozen=True)
 
 
 class Machine(_Model):
+    """The host that a run was made on."""
+
     system: str = ""
     kernel: str = ""
     cpu: str = ""
@@ -36,6 +40,8 @@ class Machine(_Model):
 
 
 class BankFacts(_Model):
+    """The bank, which is the test checkpoint that a run saved."""
+
     #: A shape's name, or the name of the checkpoint that the tensors came from.
     shape: str
     size_bytes: Count
@@ -59,6 +65,16 @@ class StrategyFacts(_Model):
     source: str = ""
 
 
+class Wanted(_Model):
+    """A strategy and a fault that a run set out to test on a target."""
+
+    target: str
+    strategy: str
+    format: str
+    ranks: Count = 1
+    fault: Fault
+
+
 class Run(_Model):
     """The first record of every file."""
 
@@ -76,6 +92,9 @@ class Run(_Model):
     bank: BankFacts | None = None
     machine: Machine = Machine()
     strategies: list[StrategyFacts] = []
+    #: What it set out to test, so that a search which never ran is missed. The first release did not
+    #: record this, and ``None`` marks its files.
+    wanted: list[Wanted] | None = None
 
 
 class Target(_Model):
@@ -94,6 +113,12 @@ class Target(_Model):
     image: bool = False
     #: Whether the filesystem keeps a journal, or ``None`` if that is unknown or does not apply.
     journal: bool | None = None
+    #: False if the user asked about a saver alone, and this is only where the test happened to run.
+    asked: bool = True
+    #: The directory as the user typed it. It is empty if they gave the target a name instead.
+    directory: str = ""
+    #: For an image on a directory that the user asked about, that directory's filesystem.
+    host_filesystem: str = ""
 
 
 class Cell(_Model):
@@ -138,8 +163,7 @@ class Timing(Cell):
         """The first release stored the durable writer's two flushes under other names."""
         if so_far.data.get("format") == "own":
             return phases_s
-        new_names = {"fsync": Phase.FILE_FLUSH.value, "dirsync": Phase.DIRECTORY_FLUSH.value}
-        return {new_names.get(name, name): time_s for name, time_s in phases_s.items()}
+        return {FORMER_NAMES.get(name, name): time_s for name, time_s in phases_s.items()}
 
 
 class Baseline(_Model):
@@ -170,6 +194,7 @@ class Outcome(Cell):
     loaded_step: int | None = None
     #: What the loader did; for a state that never ran, the reason and the remedy.
     detail: str = ""
+    reason: Reason | None = None
     #: Where the fault struck, in words.
     point: str = ""
     #: The ``Trial.id`` that this state belongs to, and its place on that trial's timeline: the
@@ -204,6 +229,9 @@ class Trial(Cell):
     schedule: str = ""
     states_tried: Count
     states_total: Count
+    #: Of those, the states that cover every acknowledgement and flush. A pass needs them all.
+    required_tried: Count = 0
+    required_total: Count = 0
     events: list[Event] = []
 
 

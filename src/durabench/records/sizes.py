@@ -59,3 +59,8 @@ def format_size(size_bytes: float) -> str:
             value = size_bytes / unit_bytes
             return f"{value:.0f} {unit}" if abs(value) >= 100 else f"{value:.3g} {unit}"
     return f"{size_bytes:.0f} B"
+
+
+def size_argument(size_bytes: int) -> str:
+    """Write a size as a user would type it after ``--size``."""
+    return format_size(size_bytes).replace(" ", "")

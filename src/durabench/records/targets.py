@@ -1,21 +1,28 @@
-"""What a target's medium and mount options say about durability."""
+"""What a target's filesystem and mount options say about durability."""
 
 import re
 
 from durabench.records.schema import Target
 
-_WITHOUT_FLUSHES = {
-    "barrier=0",
-    "barrier=none",
-    "nobarrier",
-    "nostrictsync",
-    "volatile",
-    "fsync=volatile",
-}
+MEMORY_FILESYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "rootfs"})
+OVERLAY_FILESYSTEMS = frozenset({"overlay", "fuse.fuse-overlayfs"})
+#: These keep their files on a disk of this machine, and promise what POSIX does. The list names what
+#: is known to be local, so that a network filesystem that we have never met is not taken for one.
+_DISK_FILESYSTEMS = frozenset(
+    {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "jfs", "nilfs2"}
+)
+_OPTIONS_WITHOUT_FLUSHES = frozenset(
+    {"barrier=0", "barrier=none", "nobarrier", "nostrictsync", "volatile", "fsync=volatile"}
+)
 _CHANGES_RECOVERY = re.compile(
     r"data=(writeback|journal)|noauto_da_alloc|auto_da_alloc=0|nodelalloc|journal_async_commit"
     r"|nodatacow|nodatasum|dax(=always)?|notreelog|flushoncommit|wsync|sync|dirsync"
 )
+
+
+def filesystem_type(target: Target) -> str:
+    """Return ``ext4`` for ``ext4:data=journal``, which is how an image names its filesystem."""
+    return target.filesystem.partition(":")[0]
 
 
 def _options(filesystem: str, mount_options: str) -> set[str]:
@@ -23,12 +30,12 @@ def _options(filesystem: str, mount_options: str) -> set[str]:
 
 
 def option_without_flushes(filesystem: str, mount_options: str) -> str:
-    """The option, if any, under which fsync never reaches the medium."""
-    return min(_options(filesystem, mount_options) & _WITHOUT_FLUSHES, default="")
+    """Return the mount option, if there is one, under which fsync never reaches the medium."""
+    return min(_options(filesystem, mount_options) & _OPTIONS_WITHOUT_FLUSHES, default="")
 
 
 def why_not_durable(target: Target) -> str:
-    """Why nothing on this target is durable, if that is so."""
+    """Say why nothing on this target can survive a power cut, or return nothing if it can."""
     if target.volatile:
         return "It lives in memory, so a power cut or a reboot loses everything on it."
     if option := option_without_flushes(target.filesystem, target.mount_options):
@@ -36,12 +43,23 @@ def why_not_durable(target: Target) -> str:
     return ""
 
 
-def recovers_alike(first: Target, second: Target) -> bool:
-    """Whether a power cut tells the same of both: one filesystem type, mounted to the same effect."""
+def on_local_disk(target: Target) -> bool:
+    """Whether the target's files are known to lie on a disk of this machine.
 
-    def traits(target: Target) -> tuple[str, set[str]]:
+    Only then can an image or the model stand for it. A network or FUSE mount may answer a flush and
+    keep nothing, and an overlay hides what lies under it.
+    """
+    under = target.host_filesystem or filesystem_type(target)
+    return under in _DISK_FILESYSTEMS and not target.volatile
+
+
+def recovers_alike(first: Target, second: Target) -> bool:
+    """Whether two targets are one filesystem type, mounted so that a power cut treats them alike."""
+
+    def traits(target: Target) -> tuple[str, bool, set[str]]:
         options = _options(target.filesystem, target.mount_options)
-        telling = {o for o in options if o in _WITHOUT_FLUSHES or _CHANGES_RECOVERY.fullmatch(o)}
-        return target.filesystem.partition(":")[0], telling
+        changing = set(filter(_CHANGES_RECOVERY.fullmatch, options))
+        changing |= options & _OPTIONS_WITHOUT_FLUSHES
+        return filesystem_type(target), target.journal is False, changing
 
     return traits(first) == traits(second)

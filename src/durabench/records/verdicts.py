@@ -1,25 +1,41 @@
-"""Faults, engines and verdicts, and what a set of verdicts adds up to."""
+"""The words for what went wrong, what made it go wrong, and what the loader got back."""
 
 from collections.abc import Iterable
 from enum import StrEnum
 
 
 class Fault(StrEnum):
+    """What goes wrong during a save. ``NONE`` is the control run, in which nothing does."""
+
     NONE = "none"
     KILL = "kill"
     IO_ERROR = "io-error"
     POWER_CUT = "power-cut"
 
 
+#: Every fault but the control run. A strategy is recommended only if it is safe under them all.
+ALL_FAULTS = (Fault.KILL, Fault.IO_ERROR, Fault.POWER_CUT)
+
+
 class EngineName(StrEnum):
+    """The engine that made a crash state, which tells what its verdict is worth."""
+
     LIVE = "live"
     BLOCK = "block"
     MODEL = "model"
     PLUG = "plug"
 
+    @property
+    def simulated(self) -> bool:
+        """Whether its faults strike an image or a model of the target, and not the target itself."""
+        return self in (EngineName.BLOCK, EngineName.MODEL)
+
 
 class Verdict(StrEnum):
-    """In order from worst to best. Not having been tested ranks below a pass, so it hides in none."""
+    """What the loader made of one crash state, in order from worst to best.
+
+    A state that was not tested ranks below an intact one, so that passes can never hide it.
+    """
 
     CORRUPT = "corrupt"
     LOST = "lost"
@@ -39,15 +55,34 @@ class Verdict(StrEnum):
         return self.tested and self is not Verdict.INTACT
 
 
+class Reason(StrEnum):
+    """A fact about a crash state that its verdict alone does not tell."""
+
+    #: A call was made to fail, and the writer acknowledged the step all the same.
+    HID_ERROR = "hid-error"
+    #: The writer raised, died or hung when it should not have.
+    WRITER_FAILED = "writer-failed"
+    #: The loader returned the right tensors with wrong values in them.
+    WRONG_VALUES = "wrong-values"
+    #: The filesystem did not mount after the fault.
+    UNMOUNTABLE = "unmountable"
+    #: The target does not allow a call that the strategy needs.
+    CALL_REFUSED = "call-refused"
+    #: The run ended without the fault having struck.
+    FAULT_MISSED = "fault-missed"
+    #: The model was to check another engine's pass, and could not.
+    NO_SECOND_OPINION = "no-second-opinion"
+    #: An audit's check passed without being told where the crash state is.
+    BLIND_CHECK = "blind-check"
+    #: The last three are given only to passes stored by the first release: see ``first_release``.
+    FEW_STATES = "few-states"
+    IMAGE_HAD_JOURNAL = "image-had-journal"
+    CUT_NOT_CONFIRMED = "cut-not-confirmed"
+
+
 _RANK = {verdict: rank for rank, verdict in enumerate(Verdict)}
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """The worst verdict; no state at all counts as untested."""
+    """Return the worst verdict. Having no verdict at all counts as untested."""
     return min(verdicts, key=_RANK.__getitem__, default=Verdict.UNTESTED)
-
-
-def exit_status(verdicts: Iterable[Verdict]) -> int:
-    """0 if every state was intact, 1 if any was unsafe, and otherwise 3 for what went untested."""
-    verdict = worst(verdicts)
-    return 1 if verdict.unsafe else 0 if verdict.tested else 3

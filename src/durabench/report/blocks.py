@@ -10,6 +10,7 @@ Tone = Literal["", "safe", "unsafe", "unknown"]
 
 
 def tone_of(verdict: Verdict) -> Tone:
+    """Return the tone of a single crash state. That of a whole cell is its ``Level``."""
     return "unsafe" if verdict.unsafe else "safe" if verdict.tested else "unknown"
 
 

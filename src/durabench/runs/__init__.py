@@ -1,1 +1,4 @@
-"""From a workload to a plan to a result file. Shared by the command line and bench/."""
+"""From what the user asked for, to a plan, to a result file.
+
+``run``, ``crash``, ``audit``, ``plug check`` and pytest each build a ``Plan``, and share all that follows.
+"""

@@ -1,88 +1,102 @@
-"""The memory, disk and time that a plan needs, and whether this machine has them."""
+"""The memory, disk and time that a plan of strategies needs, and whether this machine has them."""
 
-from durabench.engines.block.engine import disk_needed_bytes
-from durabench.records.sizes import MIB, TIB, format_size
+from durabench.engines.block.needs import disk_needed_bytes
+from durabench.engines.live.engine import IO_ERROR_COPIES
+from durabench.records.sizes import MIB, format_size
 from durabench.records.verdicts import Fault
-from durabench.runs.places import Place
+from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.plan import Plan
 from durabench.storage.facts import free_bytes
-from durabench.storage.images import image_bytes
-from durabench.strategies.contract import StrategySpec
+from durabench.subjects.strategy import room_bytes
 from durabench.system.machine import available_memory_bytes
 
-#: What the estimate of time supposes for a save or a load.
+#: The estimate of time supposes that a save or a load runs at this speed.
 ASSUMED_BYTES_PER_S = 0.7e9
 _PROCESS_BYTES = 256 * MIB
-_SEARCH_S = 8.0
+#: A crash state is made, loaded, saved over and loaded again, which moves the bank this many times.
+_PASSES_PER_STATE = 5
+#: A typical search has about so many required states and optional ones, and each has this fixed cost.
+_REQUIRED_STATES, _OPTIONAL_STATES, _STATE_OVERHEAD_S = 15, 65, 0.08
 
 
-def room_bytes(strategy: StrategySpec, size_bytes: int) -> int:
-    """Disk for what it keeps and the one being written, with a margin for headers."""
-    checkpoints = strategy.keeps + (not strategy.in_place)
-    return int(checkpoints * (size_bytes * 1.01 + MIB))
+def _largest_bytes(plan: Plan) -> int:
+    return plan.bank.size_bytes if plan.bank else 0
 
 
-def disk_bytes(plan: Plan, place: Place) -> int:
-    strategies = plan.strategies
-    here_bytes = plan.bank.size_bytes * place.hosts.count(place.hosts[plan.rank]) // plan.ranks
-    needs = [room_bytes(strategy, here_bytes) for strategy in strategies]
-    if Fault.IO_ERROR in plan.faults:
-        # Beside the directory: each file as last flushed, and the start of the save.
-        needs += [3 * room_bytes(strategy, plan.crash_bank.size_bytes) for strategy in strategies]
-    if place.filesystem and place in plan.places:
-        needs = [image_bytes(place.filesystem, max(needs))]
-    if place.filesystem and Fault.POWER_CUT in plan.faults:
-        needs.append(disk_needed_bytes(place.filesystem, plan.crash_bank.size_bytes))
+def disk_bytes(plan: Plan, candidate: StrategyCandidate) -> int:
+    """Return the most that the candidate holds at once in its directory, on this host."""
+    storage, faults, hosts = candidate.storage, plan.searches.faults, candidate.storage.hosts
+    here_bytes = _largest_bytes(plan) * hosts.count(hosts[plan.ranks.rank]) // plan.ranks.total
+    rooms = [room_bytes(candidate.strategy, here_bytes)]
+    if Fault.IO_ERROR in faults:
+        rooms.append(IO_ERROR_COPIES * room_bytes(candidate.strategy, candidate.bank.size_bytes))
+    needs = [storage.disk_bytes(max(rooms))]
+    # A directory's power cuts can fall back to the model, but an image's cannot.
+    images = [cut for cut in candidate.cut_on if cut.target.image and Fault.POWER_CUT in faults]
+    needs += [disk_needed_bytes(i.image_filesystem(), candidate.bank.size_bytes) for i in images]
     return max(needs)
 
 
 def memory_bytes(plan: Plan) -> int:
     copies = 1 + max(strategy.copies for strategy in plan.strategies)
-    in_memory = [disk_bytes(plan, place) for place in plan.all_places if place.target.volatile]
-    rank_bytes = copies * plan.bank.size_bytes // plan.ranks + _PROCESS_BYTES
-    return plan.local_ranks * rank_bytes + max(in_memory, default=0)
+    in_memory = [disk_bytes(plan, c) for c in plan.strategy_candidates if c.storage.target.volatile]
+    rank_bytes = copies * _largest_bytes(plan) // plan.ranks.total + _PROCESS_BYTES
+    return plan.ranks.local * rank_bytes + max(in_memory, default=0)
 
 
 def seconds(plan: Plan) -> float:
-    pass_s = plan.bank.size_bytes / ASSUMED_BYTES_PER_S
+    return sum(_timing_s(plan, c) + _searching_s(plan, c) for c in plan.strategy_candidates)
+
+
+def _timing_s(plan: Plan, candidate: StrategyCandidate) -> float:
+    if not (timing := plan.timing):
+        return 0
     # A round makes the bank, saves until it rotates, and restores. A kill is much the same.
-    passes = sum(strategy.keeps + 2 for strategy in plan.strategies)
-    kills = plan.kills if Fault.KILL in plan.faults else 0
-    full_size_s = ((plan.rounds + kills) * passes + 2 * plan.rounds) * pass_s
-    searches = len(plan.places) * sum(2 if f is Fault.KILL else 1 for f in plan.faults)
-    searches += (len(plan.cut_places) - len(plan.places)) * (Fault.POWER_CUT in plan.faults)
-    # A state is loaded, saved over and loaded again. Even with no time left, six are tried.
-    state_s = 5 * plan.crash_bank.size_bytes / ASSUMED_BYTES_PER_S
-    search_s = _SEARCH_S + (plan.budget.states or 20) * state_s
-    search_s = max(min(plan.budget.seconds or search_s, search_s), 6 * state_s) + 0.5
-    sustained_s = len(plan.sustained) * plan.sustain_s
+    passes: float = (timing.rounds + timing.kills) * (candidate.strategy.keeps + 2)
+    # Each round also has two baselines, which the strategies share.
+    passes += 2 * timing.rounds / len(plan.strategies)
+    sustained_s = timing.sustain_s if candidate.strategy.name in timing.sustained else 0
+    return passes * timing.bank.size_bytes / ASSUMED_BYTES_PER_S + sustained_s
+
+
+def _searching_s(plan: Plan, candidate: StrategyCandidate) -> float:
+    budget = plan.searches.budget
+    state_s = (
+        _STATE_OVERHEAD_S + _PASSES_PER_STATE * candidate.bank.size_bytes / ASSUMED_BYTES_PER_S
+    )
+    required_s, all_s = _REQUIRED_STATES * state_s, (_REQUIRED_STATES + _OPTIONAL_STATES) * state_s
+    search_s = max(required_s, min(all_s, budget.optional_s))
+    search_s = min(search_s, budget.seconds, budget.states * state_s)
+    searches = sum(len(candidate.places(fault)) for fault in plan.searches.faults)
+    if not (candidate.strategy.proven or plan.searches.engine):
+        # The model gives a second opinion on kills and power cuts.
+        searches += len({Fault.KILL, Fault.POWER_CUT} & set(plan.searches.faults))
+    return searches * search_s
+
+
+def memory_shortage(size_bytes: int, needed_bytes: int, why: str = "") -> str | None:
+    """Say that a bank needs more memory than is free, if it does."""
+    if needed_bytes <= (free := available_memory_bytes()):
+        return None
     return (
-        len(plan.places) * (full_size_s + sustained_s) + len(plan.strategies) * searches * search_s
+        f"The {format_size(size_bytes)} bank needs {format_size(needed_bytes)} of memory{why}, "
+        f"and {format_size(free)} is free."
     )
 
 
 def shortage(plan: Plan) -> str | None:
-    """What the plan lacks, as a sentence."""
-    bank = f"The {format_size(plan.bank.size_bytes)} bank"
-    needed, free = memory_bytes(plan), available_memory_bytes()
-    if needed > free:
-        hungriest = max(plan.strategies, key=lambda strategy: strategy.copies)
-        reasons = [hungriest.name] if hungriest.copies else []
-        reasons += [f"its files in {p.target.name}" for p in plan.places if p.target.volatile][:1]
-        why = f" with {' and '.join(reasons)}" if reasons else ""
-        return (
-            f"{bank} needs {format_size(needed)} of memory{why}, and {format_size(free)} is free."
-        )
-    for place in plan.all_places:
-        needed, free = disk_bytes(plan, place), free_bytes(place.directory)
+    """Say what the plan needs and this machine lacks, if anything."""
+    hungriest = max(plan.strategies, key=lambda strategy: strategy.copies)
+    reasons = [hungriest.name] if hungriest.copies else []
+    reasons += [f"its files in {s.target.name}" for s in plan.storages if s.target.volatile][:1]
+    why = f" with {' and '.join(reasons)}" if reasons else ""
+    if lack := memory_shortage(_largest_bytes(plan), memory_bytes(plan), why):
+        return lack
+    for candidate in sorted(plan.strategy_candidates, key=lambda c: -disk_bytes(plan, c)):
+        needed, free = disk_bytes(plan, candidate), free_bytes(candidate.storage.directory)
         if needed > free:
             return (
-                f"{bank} needs {format_size(needed)} of space for {place.target.name}, "
-                f"and {format_size(free)} is free."
+                f"The {format_size(_largest_bytes(plan))} bank needs {format_size(needed)} of space "
+                f"for {candidate.storage.target.name}, and {format_size(free)} is free."
             )
     return None
-
-
-def smaller_sizes(size_bytes: int) -> list[int]:
-    """The powers of two below it, largest first, down to 1 MiB."""
-    return [size for size in (TIB >> n for n in range(21)) if size < size_bytes]

@@ -1,41 +1,64 @@
-"""A plan in a few lines, for the user to read before it starts."""
+"""A plan of strategies in a few lines, for the user to read before it starts."""
 
 import math
 
+from durabench.banks.spec import BankSpec
 from durabench.records.sizes import format_size
 from durabench.runs import needs
 from durabench.runs.plan import Plan
 
+_MINUTES_FROM_S = 90
+
 
 def outline(plan: Plan) -> list[tuple[str, str]]:
-    bank = plan.bank
-    scale = f", {100 * bank.scale:.3g}% of the real size" if bank.scale and bank.scale != 1 else ""
+    """Return a title and a text for each line. An audit has no strategies, and so no outline."""
+    if not (plan.bank and plan.strategies):
+        return []
     several_formats = len({strategy.format for strategy in plan.strategies} - {"own"}) > 1
     names = (f"{s.name} ({s.format})" if several_formats else s.name for s in plan.strategies)
-    limits = [f"{plan.budget.states} states"] if plan.budget.states else []
-    limits += [f"{plan.budget.seconds:g} s"] if plan.budget.seconds not in (None, math.inf) else []
-    faults = ", ".join(plan.faults) + f" at {format_size(plan.crash_bank.size_bytes)}"
-    faults += f", up to {' or '.join(limits)} a search" if limits else ""
-    disk_bytes = max(needs.disk_bytes(plan, place) for place in plan.all_places)
-    seconds = needs.seconds(plan)
-    time = f"{seconds / 60:.0f} min" if seconds >= 90 else f"{seconds:.0f} s"
-    speed = f" if saves run at {needs.ASSUMED_BYTES_PER_S / 1e9:g} GB/s" if plan.rounds else ""
+    targets = [storage.target for storage in plan.storages]
+    ranks, timing = plan.ranks, plan.timing
     lines = [
         ("Workload", plan.workload),
-        (
-            "Bank",
-            f"{format_size(bank.size_bytes)}{scale}: {bank.shape}, {len(bank.tensors)} tensors",
-        ),
-        ("Targets", ", ".join(f"{p.target.name} ({p.target.filesystem})" for p in plan.all_places)),
+        ("Bank", _bank(plan.bank)),
+        ("Targets", ", ".join(f"{t.name} ({t.filesystem})" for t in targets if t.asked)),
+        ("Scratch", ", ".join(t.name for t in targets if not t.asked)),
         ("Strategies", ", ".join(names)),
-        ("Ranks", f"{plan.ranks}, {plan.local_ranks} on this host" if plan.ranks > 1 else ""),
-        ("Rounds", f"{plan.rounds}, interleaved with seed {plan.seed}" if plan.rounds else ""),
-        ("Faults", faults if plan.faults else "none: the control run alone"),
+        ("Ranks", f"{ranks.total}, {ranks.local} on this host" if ranks.total > 1 else ""),
         (
-            "Needs",
-            f"{format_size(needs.memory_bytes(plan))} of memory, {format_size(disk_bytes)} of disk, "
-            f"and about {time}{speed}",
+            "Rounds",
+            f"{timing.rounds}, interleaved with seed {plan.searches.seed}" if timing else "",
         ),
+        ("Faults", _faults(plan)),
+        ("Needs", _needs(plan)),
         *(("Note", f"{note.message} {note.remedy}") for note in plan.notes),
     ]
     return [(title, text) for title, text in lines if text]
+
+
+def _bank(bank: BankSpec) -> str:
+    scale = f", {100 * bank.scale:.3g}% of the real size" if bank.scale and bank.scale != 1 else ""
+    return f"{format_size(bank.size_bytes)}{scale}: {bank.shape}, {len(bank.tensors)} tensors"
+
+
+def _faults(plan: Plan) -> str:
+    faults, budget = plan.searches.faults, plan.searches.budget
+    if not faults:
+        return "none: the control run alone"
+    text = f"{', '.join(faults)} at {format_size(plan.strategy_candidates[0].bank.size_bytes)}"
+    if budget.optional_s < math.inf:
+        return f"{text}: the required states, and others for up to {budget.optional_s:g} s a search"
+    units = {"states": budget.states, "s": budget.seconds}
+    limits = [f"{limit:g} {unit}" for unit, limit in units.items() if limit < math.inf]
+    return f"{text}, up to {' or '.join(limits)} a search" if limits else text
+
+
+def _needs(plan: Plan) -> str:
+    disk_bytes = max(needs.disk_bytes(plan, candidate) for candidate in plan.strategy_candidates)
+    seconds = needs.seconds(plan)
+    time = f"{seconds / 60:.0f} min" if seconds >= _MINUTES_FROM_S else f"{seconds:.0f} s"
+    speed = f" if saves run at {needs.ASSUMED_BYTES_PER_S / 1e9:g} GB/s" if plan.timing else ""
+    return (
+        f"{format_size(needs.memory_bytes(plan))} of memory, {format_size(disk_bytes)} of disk, "
+        f"and about {time}{speed}"
+    )

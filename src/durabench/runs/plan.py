@@ -1,58 +1,113 @@
 """All that a run will do, settled and checked before any of it starts."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from durabench.banks.spec import BankSpec
-from durabench.records.schema import Note
-from durabench.records.verdicts import EngineName, Fault
-from durabench.runs.places import Place
+from durabench.engines.budget import Budget
+from durabench.engines.engine import Engine
+from durabench.records.result_writer import now
+from durabench.records.schema import Note, Record, Run, Wanted
+from durabench.records.verdicts import Fault
+from durabench.runs.candidates import Candidate, StrategyCandidate
+from durabench.storage.storage import Storage
 from durabench.strategies.contract import StrategySpec
-from durabench.subjects.subject import Budget
+from durabench.system.machine import describe_machine
 from durabench.system.processes.children import time_limit_s
 
 
 @dataclass(frozen=True)
-class Plan:
-    command: str
-    #: Timed, and killed ``kills`` times.
-    bank: BankSpec
-    #: Put through every fault, at every point that ``budget`` allows.
-    crash_bank: BankSpec
-    strategies: tuple[StrategySpec, ...]
-    #: Where saves are timed, killed and given errors.
-    places: tuple[Place, ...]
-    #: Where the power is cut.
-    cut_places: tuple[Place, ...]
+class SearchSettings:
+    """What holds for every search of a plan."""
+
     faults: tuple[Fault, ...]
-    budget: Budget
+    budget: Budget = field(default_factory=Budget)
+    #: The one engine to use, if the user chose one.
+    engine: Engine | None = None
     seed: int = 0
-    ranks: int = 1
-    #: This process's rank, and how many run on its host.
-    rank: int = 0
-    local_ranks: int = 1
-    rounds: int = 0
+
+
+@dataclass(frozen=True)
+class TimingSettings:
+    """What is done with the bank at its full size."""
+
+    bank: BankSpec
+    rounds: int
+    #: How many times each strategy is killed at this size.
     kills: int = 0
-    #: The one engine to use, if the user chose.
-    engine: EngineName | None = None
     #: The names of the strategies that also save without a pause, for ``sustain_s``.
     sustained: frozenset[str] = frozenset()
     sustain_s: float = 0
     timeout_s: float | None = None
+
+    @property
+    def limit_s(self) -> float:
+        """The time limit on one save or load."""
+        return self.timeout_s or time_limit_s(self.bank.size_bytes)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """How many ranks save together, which one this process is, and how many are on its host."""
+
+    total: int = 1
+    rank: int = 0
+    local: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The candidates of one run, and what is to be done with them."""
+
+    command: str
+    candidates: tuple[Candidate, ...]
+    searches: SearchSettings
+    timing: TimingSettings | None = None
+    ranks: Ranks = Ranks()
+    #: The largest bank that it saves. An audit has none.
+    bank: BankSpec | None = None
     workload: str = ""
     label: str = ""
     notes: tuple[Note, ...] = ()
 
     @property
-    def all_places(self) -> list[Place]:
-        return list(dict.fromkeys((*self.places, *self.cut_places)))
-
-    @cached_property
-    def shard(self) -> BankSpec:
-        """This rank's part of the full bank."""
-        return self.bank.shard(self.rank, self.ranks)
+    def strategy_candidates(self) -> list[StrategyCandidate]:
+        return [c for c in self.candidates if isinstance(c, StrategyCandidate)]
 
     @property
-    def limit_s(self) -> float:
-        """The time limit on one save or load of the full bank."""
-        return self.timeout_s or time_limit_s(self.bank.size_bytes)
+    def strategies(self) -> list[StrategySpec]:
+        specs = (candidate.strategy for candidate in self.strategy_candidates)
+        return list({(spec.name, spec.format): spec for spec in specs}.values())
+
+    @property
+    def storages(self) -> list[Storage]:
+        """Every storage on which something is tested."""
+        own = (candidate.storage for candidate in self.strategy_candidates)
+        others = (s for c in self.candidates for f in self.searches.faults for s in c.places(f))
+        return list(dict.fromkeys([*own, *others]))
+
+    def header(self) -> Run:
+        libraries = {library for strategy in self.strategies for library in strategy.libraries}
+        return Run(
+            command=self.command,
+            started_at=now(),
+            label=self.label,
+            workload=self.workload,
+            seed=self.searches.seed,
+            rounds=self.timing.rounds if self.timing else 0,
+            bank=self.bank.facts() if self.bank else None,
+            machine=describe_machine(sorted(libraries)),
+            strategies=list(dict.fromkeys(candidate.facts() for candidate in self.candidates)),
+            wanted=list(self._wanted()),
+        )
+
+    def opening_records(self) -> list[Record]:
+        """Return the records that follow the header, before anything has run."""
+        return [*(storage.target for storage in self.storages), *self.notes]
+
+    def _wanted(self) -> Iterator[Wanted]:
+        for candidate in self.candidates:
+            control = [Fault.NONE] if isinstance(candidate, StrategyCandidate) else []
+            for fault in (*control, *self.searches.faults):
+                for storage in candidate.places(fault):
+                    yield Wanted(**candidate.cell(storage).model_dump(), fault=fault)

@@ -1,9 +1,7 @@
-"""From what the user asked for to a plan, refusing at once whatever cannot work."""
+"""Makes the plans of ``run`` and ``crash``, and refuses at once whatever cannot work."""
 
-import math
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from durabench.banks.checkpoints import checkpoint_spec
@@ -11,156 +9,97 @@ from durabench.banks.shapes import bank_spec, full_size_bytes
 from durabench.banks.spec import BankSpec
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Note
-from durabench.records.sizes import GIB, format_size, parse_duration, parse_size
-from durabench.records.verdicts import Fault
-from durabench.runs import engines, needs
-from durabench.runs.places import Place, as_seen_by, directories_of, find_places
-from durabench.runs.plan import Plan
-from durabench.runs.workloads import ALL_FAULTS, Workload, load_workload, parse_fault
+from durabench.records.sizes import GIB, KIB, parse_duration, parse_size
+from durabench.records.verdicts import ALL_FAULTS, Fault
+from durabench.runs.candidates import StrategyCandidate
+from durabench.runs.fitting import fitted
+from durabench.runs.plan import Plan, Ranks, SearchSettings, TimingSettings
+from durabench.runs.request import DEFAULT_BUDGET_S, Request
+from durabench.runs.sharing import as_seen_by
+from durabench.runs.strategies import measured_keeps, resolve_all
+from durabench.runs.targets import can_mount, find_directories, images_on
+from durabench.runs.workloads import Workload, load_workload
 from durabench.storage.facts import warnings
-from durabench.storage.filesystems import parse_filesystem
+from durabench.storage.storage import Storage
 from durabench.strategies.contract import StrategySpec
-from durabench.strategies.registry import resolve
-from durabench.strategies.sharded import over_ranks
-from durabench.strategies.user import check_class
-from durabench.subjects.subject import Budget
 from durabench.system.processes.children import ChildError, call_forked
 from durabench.system.processes.teams import Team
-from durabench.system.scratch.folders import clear_leftovers
 
-_DEFAULT_SIZE_BYTES = 2 * GIB
-_CRASH_SHAPE = "mixed"
-_CRASH_BUDGET_S = 60.0
+#: The shape of every bank that is searched: a few tensors of different types and sizes.
+CRASH_SHAPE = "mixed"
+_DEFAULT_SIZE_BYTES, _SMALLEST_BANK_BYTES = 2 * GIB, 4 * KIB
+#: A crash state takes about this many times as long with several ranks.
 _RANKS_SLOWDOWN = 4
-_IMPORT_LIMIT_S = 120.0
 _READ_LIMIT_S = 600.0
 _ON_ONE_HOST = Note(
     message="Saves were timed on every host. Faults were made on rank 0's alone, with a process for "
     "each rank and at the crash size."
 )
+_ON_AN_IMAGE = Note(
+    message="An image is a filesystem in a file, on a loop device. It compares filesystems, and "
+    "proves nothing about a drive.",
+    remedy="To time a filesystem alone, name a directory on a real mount of it.",
+)
 
-
-@dataclass(frozen=True)
-class Request:
-    """The flags of ``run`` and ``crash``, as typed. What is left out comes from the workload."""
-
-    directories: Sequence[str] = ()
-    workload: str = "default"
-    size: str | None = None
-    from_checkpoint: Path | None = None
-    strategies: Sequence[str] = ()
-    formats: Sequence[str] = ()
-    filesystems: Sequence[str] = ()
-    faults: Sequence[str] = ()
-    engine: str | None = None
-    rounds: int | None = None
-    seed: int | None = None
-    crash_size: str | None = None
-    budget: str | None = None
-    max_states: int | None = None
-    sustain: str | None = None
-    timeout: str | None = None
-    label: str = ""
-    ranks: int | None = None
+#: A storage on which strategies are tested, and those on which their power is cut.
+_Place = tuple[Storage, tuple[Storage, ...]]
 
 
 def plan_run(request: Request, team: Team | None = None) -> Plan:
-    """Each of torchrun's ranks plans for itself, and together they come to the same plan."""
+    """Plan ``run``. Each of torchrun's ranks plans for itself, and they all come to the same plan."""
     team = team or Team()
-    ranks = request.ranks or team.size
-    if team.size not in (1, ranks):
-        raise BadInputError(f"torchrun started {team.size} ranks, not {ranks}. Drop --ranks.")
-    local_ranks = team.local_size if team.size > 1 else ranks
+    ranks = _ranks(request, team)
     name, workload = load_workload(request.workload)
     seed = workload.seed if request.seed is None else request.seed
     bank = _bank(request, workload, seed)
-    crash_bytes = min(workload.crash_size, max(bank.size_bytes, 4096))
-    crash_bytes = parse_size(request.crash_size) if request.crash_size else crash_bytes
-    formats = request.formats or workload.formats
-    strategies = _strategies(request.strategies or workload.strategies, formats, bank, ranks)
-    sustained = [strategy.name for strategy in strategies]
-    if not request.strategies and "durable" in sustained:
-        sustained = ["durable"]
-    # Each state takes longer with ranks, and nothing is known of a user's class.
-    budget_s = workload.crash_budget * (_RANKS_SLOWDOWN if ranks > 1 else 1)
-    if budget_s and any(strategy.users_own for strategy in strategies):
-        budget_s = max(budget_s, _CRASH_BUDGET_S)
-    sustain_s = parse_duration(request.sustain) if request.sustain else 0
-    places, notes = _places(request.directories, team, ranks)
-    images, image_notes = _images(places, request.filesystems or workload.filesystems)
-    one_host = local_ranks == ranks
-    if not one_host:
-        notes.append(_ON_ONE_HOST)
-    mountable = [image for image in images if engines.can_mount(image) and one_host]
-    plan = Plan(
-        command="run",
-        workload=name,
-        label=request.label,
-        seed=seed,
-        bank=bank,
-        crash_bank=bank_spec(_CRASH_SHAPE, crash_bytes, seed),
-        strategies=strategies,
-        places=(*places, *mountable),
-        cut_places=(*places, *images),
-        faults=_faults(request.faults, workload.faults),
-        budget=_budget(request, budget_s),
-        rounds=request.rounds or workload.rounds,
-        kills=workload.kills if one_host else 0,
-        ranks=ranks,
-        rank=team.rank,
-        local_ranks=local_ranks,
-        sustained=frozenset(sustained if sustain_s else ()),
-        sustain_s=sustain_s,
-        timeout_s=_timeout_s(request),
-        notes=(*notes, *image_notes),
-    )
-
-    def resized(size_bytes: int) -> Plan:
-        crash_bank = bank_spec(_CRASH_SHAPE, min(crash_bytes, size_bytes), seed)
-        return replace(plan, bank=bank_spec(bank.shape, size_bytes, seed), crash_bank=crash_bank)
-
-    may_shrink = workload.shrink_to_fit and not request.size
-    return _fitted(plan, None if bank.source else resized, may_shrink, team)
+    crash_bytes = min(workload.crash_size, max(bank.size_bytes, _SMALLEST_BANK_BYTES))
+    crash_bank = bank_spec(CRASH_SHAPE, parse_size(request.crash_size or str(crash_bytes)), seed)
+    names, formats = request.strategies or workload.strategies, request.formats or workload.formats
+    strategies = resolve_all(names, formats, bank, ranks.total)
+    budget = request.chosen_budget(_optional_s(workload, strategies, ranks))
+    searches = SearchSettings(request.chosen_faults(workload.faults), budget, seed=seed)
+    timing = _timing(request, workload, bank, strategies, ranks)
+    places, notes = _run_places(request, workload, team, ranks)
+    candidates = _candidates(places, strategies, crash_bank, timing.timeout_s, team)
+    plan = Plan("run", candidates, searches, timing, ranks, bank, name, request.label, notes)
+    return fitted(plan, team, may_shrink=workload.shrink_to_fit and not request.size)
 
 
-def plan_crash(request: Request, strategies: Sequence[StrategySpec] = ()) -> Plan:
-    """``strategies`` are tested besides those that the request names."""
-    if not (request.strategies or strategies):
+def plan_crash(
+    request: Request, classes: Sequence[StrategySpec] = (), scratch: Path = Path()
+) -> Plan:
+    """Plan ``crash``. ``classes`` are tested besides the strategies that the request names.
+
+    If it names no directory, the saver alone is judged, and the files go under ``scratch``.
+    """
+    if not (request.strategies or classes):
         raise BadInputError("Name a strategy to crash, as in --strategy rename+fsync+dirsync.")
-    seed, ranks = request.seed or 0, request.ranks or 1
-    bank = bank_spec(_CRASH_SHAPE, parse_size(request.size or "4MiB"), seed)
-    engine = engines.parse_engine(request.engine, bool(request.filesystems))
-    named = _strategies(request.strategies, request.formats or ["torch"], bank, ranks)
-    faults = _faults(request.faults, engines.FAULTS_OF[engine] if engine else ALL_FAULTS)
+    team, seed = Team(), request.seed or 0
+    ranks = _ranks(request, team)
+    bank = bank_spec(CRASH_SHAPE, parse_size(request.size or "4MiB"), seed)
+    engine = request.chosen_engine()
+    named = resolve_all(request.strategies, request.formats or ["torch"], bank, ranks.total)
+    faults = request.chosen_faults(engine.faults if engine else ALL_FAULTS)
     if request.filesystems and Fault.POWER_CUT not in faults:
         raise BadInputError(
             "With crash, --fs is for power cuts. Add --fault power-cut, or drop --fs."
         )
-    places, notes = _places(request.directories, Team(), ranks)
-    images, _ = _images(places, request.filesystems)
-    plan = Plan(
-        command="crash",
-        label=request.label,
-        seed=seed,
-        bank=bank,
-        crash_bank=bank,
-        strategies=(*named, *strategies),
-        places=tuple(places),
-        cut_places=tuple(images or places),
-        faults=faults,
-        budget=_budget(request, _CRASH_BUDGET_S),
-        engine=engine,
-        ranks=ranks,
-        local_ranks=ranks,
-        timeout_s=_timeout_s(request),
-        notes=tuple(notes),
-    )
+    searches = SearchSettings(faults, request.chosen_budget(), engine, seed)
+    timeout_s = request.chosen_timeout_s()
+    (found,) = find_directories(request.directories or [str(scratch)], bool(request.directories))
+    directory = as_seen_by(team, found, ranks.total)
+    place = directory, tuple(images_on(directory, request.filesystems)) or (directory,)
+    candidates = _candidates([place], [*named, *classes], bank, timeout_s, team)
+    notes = tuple(warnings(directory.target) if directory.target.asked else ())
+    plan = Plan("crash", candidates, searches, None, ranks, bank, label=request.label, notes=notes)
+    return fitted(plan, team, may_shrink=False)
 
-    def resized(size_bytes: int) -> Plan:
-        smaller = bank_spec(_CRASH_SHAPE, size_bytes, seed)
-        return replace(plan, bank=smaller, crash_bank=smaller)
 
-    return _fitted(plan, resized, may_shrink=False, team=Team())
+def _ranks(request: Request, team: Team) -> Ranks:
+    total = request.ranks or team.size
+    if team.size not in (1, total):
+        raise BadInputError(f"torchrun started {team.size} ranks, not {total}. Drop --ranks.")
+    return Ranks(total, team.rank, team.local_size if team.size > 1 else total)
 
 
 def _bank(request: Request, workload: Workload, seed: int) -> BankSpec:
@@ -179,86 +118,70 @@ def _bank(request: Request, workload: Workload, seed: int) -> BankSpec:
     return bank_spec(workload.shape, size_bytes, seed)
 
 
-def _strategies(
-    names: Sequence[str], formats: Sequence[str], bank: BankSpec, ranks: int
-) -> tuple[StrategySpec, ...]:
-    resolved = (resolve(name, format_name) for name in names for format_name in formats)
-    specs = tuple({(spec.name, spec.format): spec for spec in resolved}.values())
-    for spec in specs:
-        spec.check(bank.layout)
-        if ":" in spec.name:
-            _check_import(spec.name)
-    return tuple(map(over_ranks, specs)) if ranks > 1 else specs
+def _optional_s(workload: Workload, strategies: list[StrategySpec], ranks: Ranks) -> float:
+    """Return a search's time for optional states. Nothing is known of a user's class, so it gets more."""
+    optional_s = workload.crash_budget * (_RANKS_SLOWDOWN if ranks.total > 1 else 1)
+    if optional_s and any(strategy.users_own for strategy in strategies):
+        return max(optional_s, DEFAULT_BUDGET_S)
+    return optional_s
 
 
-def _check_import(name: str) -> None:
-    try:
-        call_forked(lambda: check_class(name), _IMPORT_LIMIT_S)
-    except ChildError as error:
-        raise BadInputError(f"Importing {name} {error}. Check that it imports by itself.") from None
+def _timing(
+    request: Request,
+    workload: Workload,
+    bank: BankSpec,
+    strategies: list[StrategySpec],
+    ranks: Ranks,
+) -> TimingSettings:
+    sustain_s = parse_duration(request.sustain) if request.sustain else 0
+    sustained = {strategy.name for strategy in strategies} if sustain_s else set()
+    if not request.strategies and "durable" in sustained:
+        sustained = {"durable"}
+    # Faults are made on one host, which may not have room for the whole bank.
+    killed = ranks.local == ranks.total and Fault.KILL in request.chosen_faults(workload.faults)
+    kills = workload.kills if killed else 0
+    rounds = request.rounds or workload.rounds
+    timeout_s = request.chosen_timeout_s()
+    return TimingSettings(bank, rounds, kills, frozenset(sustained), sustain_s, timeout_s)
 
 
-def _faults(names: Sequence[str], default: Sequence[Fault]) -> tuple[Fault, ...]:
-    faults = map(parse_fault, names) if names else default
-    # The control run is always made.
-    return tuple(fault for fault in dict.fromkeys(faults) if fault is not Fault.NONE)
+def _run_places(
+    request: Request, workload: Workload, team: Team, ranks: Ranks
+) -> tuple[list[_Place], tuple[Note, ...]]:
+    """An image is timed if it can be mounted. Otherwise it gets only power cuts, or says why not."""
+    one_host = ranks.local == ranks.total
+    filesystems = request.filesystems or workload.filesystems
+    directories: list[_Place] = []
+    timed_images: list[_Place] = []
+    notes = []
+    for found in find_directories(request.directories):
+        directory = as_seen_by(team, found, ranks.total)
+        images = images_on(directory, filesystems)
+        timed = [image for image in images if can_mount(image) and one_host]
+        directories.append((directory, (directory, *(i for i in images if i not in timed))))
+        timed_images += [(image, (image,)) for image in timed]
+        notes += warnings(directory.target)
+    if not one_host:
+        notes.append(_ON_ONE_HOST)
+    if filesystems:
+        notes.append(_ON_AN_IMAGE)
+    return directories + timed_images, tuple(notes)
 
 
-def _budget(request: Request, default_s: float) -> Budget:
-    """Zero lifts the limit on time, and so does a limit on states alone."""
-    if request.budget is not None:
-        return Budget.chosen(request.max_states, request.budget)
-    if request.max_states:
-        return Budget(request.max_states)
-    return Budget(None, default_s or math.inf, by_default=bool(default_s))
-
-
-def _timeout_s(request: Request) -> float | None:
-    if request.timeout is None:
-        return None
-    if not (timeout_s := parse_duration(request.timeout)):
-        raise BadInputError("Every wait has a bound, so --timeout cannot be 0. Try --timeout 10m.")
-    return timeout_s
-
-
-def _places(directories: Sequence[str], team: Team, ranks: int) -> tuple[list[Place], list[Note]]:
-    # First, since what a killed run left may be all that makes the directory full.
-    for directory in directories_of(directories):
-        for line in clear_leftovers(directory):
-            print(line, file=sys.stderr)
-    places = [as_seen_by(team, place, ranks) for place in find_places(directories)]
-    return places, [note for place in places for note in warnings(place.target)]
-
-
-def _images(places: list[Place], texts: Sequence[str]) -> tuple[list[Place], list[Note]]:
-    filesystems = dict.fromkeys(map(parse_filesystem, texts))
-    images = [place.image(filesystem) for place in places for filesystem in filesystems]
-    note = Note(
-        message="An image is a filesystem in a file, on a loop device. It compares filesystems, and "
-        "proves nothing about a drive.",
-        remedy="To time a filesystem alone, name a directory on a real mount of it.",
+def _candidates(
+    places: list[_Place],
+    strategies: list[StrategySpec],
+    bank: BankSpec,
+    timeout_s: float | None,
+    team: Team,
+) -> tuple[StrategyCandidate, ...]:
+    first_storage, _ = places[0]
+    # Rank 0 measures for all, so that every rank makes the same number of saves.
+    measuring = [] if team.rank else strategies
+    keeps = team.gather([measured_keeps(s, bank, first_storage, timeout_s) for s in measuring])[0]
+    strategies = [replace(s, keeps=n) for s, n in zip(strategies, keeps, strict=True)]
+    return tuple(
+        StrategyCandidate(storage, cut_on, strategy, bank, timeout_s)
+        for storage, cut_on in places
+        for strategy in strategies
     )
-    return images, [note] if images else []
-
-
-def _fitted(
-    plan: Plan, resized: Callable[[int], Plan] | None, may_shrink: bool, team: Team
-) -> Plan:
-    def shortage(candidate: Plan) -> str | None:
-        return next(filter(None, team.gather(needs.shortage(candidate))), None)
-
-    lack = shortage(plan)
-    if lack is None:
-        return plan
-    smaller = map(resized, needs.smaller_sizes(plan.bank.size_bytes)) if resized else ()
-    fitting = next((other for other in smaller if shortage(other) is None), None)
-    if fitting is None:
-        raise BadInputError(f"{lack} Free some, or choose a smaller bank or another directory.")
-    size = format_size(fitting.bank.size_bytes)
-    if not may_shrink:
-        raise BadInputError(f"{lack} Try --size {size.replace(' ', '')}.")
-    note = Note(
-        message=f"The bank was made smaller, to {size}. {lack}",
-        remedy="For the full size, free that much or leave out the strategy or target that needs it.",
-    )
-    return replace(fitting, notes=(*fitting.notes, note))

@@ -10,10 +10,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from durabench.records.errors import BadInputError
 from durabench.records.names import choose, hint, quoted
 from durabench.records.sizes import KIB, MIB, format_size, parse_duration, parse_size
-from durabench.records.verdicts import Fault
+from durabench.records.verdicts import ALL_FAULTS, Fault
 
 WORKLOAD_VERSION = 1
-ALL_FAULTS = (Fault.KILL, Fault.IO_ERROR, Fault.POWER_CUT)
 _MAX_FILE_BYTES = 256 * KIB
 
 

@@ -7,6 +7,12 @@ from pathlib import Path
 
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Note, Target
+from durabench.records.targets import (
+    MEMORY_FILESYSTEMS,
+    OVERLAY_FILESYSTEMS,
+    on_local_disk,
+    option_without_flushes,
+)
 from durabench.storage.devices import block_devices, write_cache
 from durabench.storage.filesystems.ext4_superblock import has_journal
 from durabench.system.linux.mount_table import mount_of
@@ -15,23 +21,13 @@ from durabench.system.scratch.folders import scratch_folder, unwritable
 #: What ``free_bytes`` returns for a filesystem that does not report its size.
 UNLIMITED_BYTES = 2**62
 _PROBE_BYTES = 64 * 1024
-_VOLATILE = {"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "rootfs"}
 _MEMORY_DEVICE = re.compile(r"/dev/z?ram\d+")
-_NETWORK = {"9p", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "smb3", "smbfs", "virtiofs"}
 #: Result files get shared, so options that name a person, a host or a secret stay out of them.
 _PRIVATE_OPTION = re.compile(
     r"pass|secret|key|token|cred|auth|sig|addr|host|server|domain|dir\+?$|context$"
     r"|^(user|username|u?name|unc|ip|subvol|prefixpath)$"
 )
 _PLAIN_VALUE = re.compile(r"[\w.:+-]*", re.ASCII)
-_NO_FLUSHES = {
-    "nobarrier",
-    "barrier=0",
-    "barrier=none",
-    "volatile",
-    "fsync=volatile",
-    "nostrictsync",
-}
 
 
 def check_directory(path: Path) -> None:
@@ -65,7 +61,7 @@ def describe_target(path: Path, name: str) -> Target:
         mount_options=",".join(filter(_is_public, mount.options)),
         device=device,
         write_cache=write_cache(block_devices(mount)),
-        volatile=mount.filesystem in _VOLATILE or bool(_MEMORY_DEVICE.fullmatch(device)),
+        volatile=mount.filesystem in MEMORY_FILESYSTEMS or bool(_MEMORY_DEVICE.fullmatch(device)),
         journal=_keeps_a_journal(path, mount.filesystem),
     )
 
@@ -88,7 +84,8 @@ def _keeps_a_journal(path: Path, filesystem: str) -> bool | None:
 def warnings(target: Target) -> list[Note]:
     """Return a note on each way in which this target differs from an ordinary disk."""
     options = set(target.mount_options.split(","))
-    no_flushes = ", ".join(sorted(options & _NO_FLUSHES))
+    no_flushes = option_without_flushes(target.filesystem, target.mount_options)
+    overlay = target.filesystem in OVERLAY_FILESYSTEMS
     on_a_disk = "Name a directory on the disk that will hold the checkpoints."
     cases = [
         (
@@ -97,7 +94,7 @@ def warnings(target: Target) -> list[Note]:
             on_a_disk,
         ),
         (
-            target.filesystem in ("overlay", "fuse.fuse-overlayfs"),
+            overlay,
             "is an overlay, as in a container: the disk under it is hidden, and its files go with it.",
             "Mount a volume from the real disk, and name a directory on that.",
         ),
@@ -124,9 +121,9 @@ def warnings(target: Target) -> list[Note]:
             "Mount it without sync to see what a flush costs.",
         ),
         (
-            target.filesystem in _NETWORK or target.filesystem.startswith("fuse"),
-            f"is served by another program or machine ({target.filesystem}), which may answer a "
-            "flush early, and serve a cold read from its own cache.",
+            not (on_local_disk(target) or target.volatile or overlay),
+            f"is not known to be a local disk ({target.filesystem}). Another program or machine may "
+            "answer a flush early, and serve a cold read from its own cache.",
             "Check how the server handles flushes, and try a bank larger than its memory.",
         ),
         (

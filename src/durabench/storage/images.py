@@ -14,7 +14,7 @@ from durabench.storage.filesystems.making import new_filesystem
 from durabench.system.linux import loops
 from durabench.system.linux.cache import evict_tree, flush_tree
 from durabench.system.linux.mount_table import mount_of
-from durabench.system.scratch.folders import remove_tree
+from durabench.system.scratch.folders import remove_tree, scratch_folder
 
 #: An image has this much room for each byte of its files, since a nearly full filesystem is slower.
 _ROOM_PER_BYTE = 1.25
@@ -86,3 +86,13 @@ def evict_image(directory: Path) -> bool:
     folder = loops.backing_file(_device(directory)).parent
     flush_tree(folder)
     return evict_tree(folder)
+
+
+def check_options(filesystem: FilesystemSpec, directory: Path) -> None:
+    """Raise ``BadInputError``, with the kernel's reason, if it refuses the mount options."""
+    if filesystem.options:
+        with (
+            scratch_folder(directory) as scratch,
+            image_target(scratch, filesystem, 0, reserve=False),
+        ):
+            pass

@@ -1,114 +1,82 @@
-"""The one judge: runs the real loader on a crash state, in a fresh process, and gives the verdict."""
+"""The one judge, which gives every crash state of every engine its verdict.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+An engine reports only facts: the files that the fault left, what the writer had printed, and anything
+odd that it saw. The subject checks the files, and the judge weighs that check with the other facts.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from durabench.banks.bank import Bank
-from durabench.banks.fingerprint import Fingerprint, Loaded
-from durabench.banks.spec import BankSpec
-from durabench.records.verdicts import Verdict
-from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
-from durabench.subjects.subject import Judgement
-from durabench.system.processes.children import Channel, ChildError
-from durabench.system.processes.groups import barrier, call_group, forked_group
+from pydantic import JsonValue
 
+from durabench.records.verdicts import Reason, Verdict
+from durabench.subjects.judgement import Judgement
+from durabench.subjects.subject import Subject
 
-def as_one(shards: Sequence[Loaded | None]) -> Loaded | None:
-    """Every rank's shard, as one checkpoint."""
-    loaded = {rank: shard for rank, shard in enumerate(shards) if shard}
-    if wrong := next((shard for shard in loaded.values() if shard.step is None), None):
-        return wrong
-    first_ranks = {shard.step: rank for rank, shard in reversed(loaded.items())}
-    if len(first_ranks) > 1:
-        steps = (f"rank {rank} has step {step}" for step, rank in reversed(first_ranks.items()))
-        return Loaded(None, "the shards are of different steps: " + ", ".join(steps))
-    return shards[0] if len(loaded) == len(shards) else None
-
-
-def judgement_of(acked_step: int, loaded: Loaded | None) -> Judgement:
-    if loaded is None:
-        return Judgement(Verdict.LOST, acked_step, None, "load returned None")
-    if loaded.step is None:
-        return Judgement(Verdict.CORRUPT, acked_step, None, loaded.detail)
-    if loaded.step < acked_step:
-        detail = f"loaded step {loaded.step}, but step {acked_step} was acknowledged"
-        return Judgement(Verdict.ROLLED_BACK, acked_step, loaded.step, detail)
-    return Judgement(Verdict.INTACT, acked_step, loaded.step)
-
-
-def without_path(text: str, directory: Path) -> str:
-    """Results are shared, and the scratch folder's name means nothing to their reader."""
-    return text.replace(str(directory), "{dir}")
+#: Stores what a replay needs in a folder, under the search's name. It returns the locator by which the
+#: engine finds the state again, or ``None`` if the state cannot be kept.
+Keep = Callable[[Path, str], dict[str, JsonValue] | None]
 
 
 @dataclass(frozen=True)
-class Shard:
-    """One rank's part of a crash state."""
+class CrashState:
+    """One directory as a fault left it, with what had been acknowledged by then."""
 
-    bank: BankSpec
-    fingerprint: Fingerprint
-    directory: Path
+    #: ``None`` if there are no files to check, and then ``reason`` says why.
+    directory: Path | None
+    #: All that the writer had printed before the fault.
+    output: bytes = b""
+    #: Where the fault struck, in words and as a position among the recording's events.
+    point: str = ""
+    position: int | None = None
+    #: What was odd about the run, as a code and in words.
+    reason: Reason | None = None
+    trouble: str = ""
+    #: It is equal for two states only if their files are, times included. ``None`` is equal to none.
+    digest: Hashable = None
+    keep: Keep | None = None
 
 
-@dataclass(frozen=True)
 class Judge:
-    strategy: StrategySpec
-    shards: Sequence[Shard]
-    timeout_s: float
+    """Judges the crash states of one subject, and checks the same files only once for each promise."""
 
-    def __call__(self, acked_step: int, steps: Sequence[int]) -> Judgement:
-        """``steps`` are all that were passed to ``save``: no other can count."""
-        ranks, timeout_s = len(self.shards), self.timeout_s
-        judgement, stage = None, "load"
-        try:
-            with forked_group(ranks, partial(self._resume, steps=steps), timeout_s) as group:
-                judgement = judgement_of(acked_step, as_one(group.receive(timeout_s)))
-                if judgement.verdict is not Verdict.INTACT or judgement.loaded_step is None:
-                    return judgement
-                next_step, stage = judgement.loaded_step + 1, "the next save"
-                group.send(next_step)
-                group.receive(timeout_s)
-                stage = "the load after the next save"
-                again = group.receive(timeout_s) if self.strategy.stateless else None
-            again = again or call_group(ranks, partial(self._reload, step=next_step), timeout_s)
-            after = judgement_of(next_step, as_one(again))
-            if after.verdict is Verdict.INTACT:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._checked: dict[Hashable, list[tuple[object, Judgement]]] = {}
+        #: How many times the subject's loader or check has really run.
+        self.loads = 0
+
+    def verdict_on(self, state: CrashState) -> Judgement:
+        if state.directory is None:
+            refused = state.reason is Reason.CALL_REFUSED
+            verdict = Verdict.UNSUPPORTED if refused else Verdict.LOST
+            return Judgement(verdict, detail=state.trouble, reason=state.reason)
+        return _weighed(self._check(state, state.directory), state)
+
+    def _check(self, state: CrashState, directory: Path) -> Judgement:
+        promised = self._subject.promised(state.output)
+        earlier = [] if state.digest is None else self._checked.setdefault(state.digest, [])
+        for earlier_promise, judgement in earlier:
+            if earlier_promise == promised:
                 return judgement
-            trouble = f"{stage} did not return it: {after.detail}"
-        except ChildError as error:
-            trouble = f"{stage} {error}"
-        except BrokenPipeError:
-            trouble = f"the process died before {stage}"
-        if judgement is None:
-            return Judgement(Verdict.LOST, acked_step, None, trouble)
-        return Judgement(Verdict.STUCK, acked_step, judgement.loaded_step, trouble)
+        self.loads += 1
+        judgement = self._subject.judge(directory, state.output)
+        earlier.append((promised, judgement))
+        return judgement
 
-    def _resume(self, channel: Channel, rank: int, steps: Sequence[int]) -> None:
-        """What a restarted job does: load, train a step, and save it over whatever the crash left."""
-        strategy = self._build(rank)
-        channel.send(self._load(strategy, rank, steps))
-        next_step = channel.receive()
-        self._save(strategy, rank, next_step)
-        barrier()
-        channel.send("saved")
-        if self.strategy.stateless:
-            del strategy
-            channel.send(self._reload(rank, next_step))
-            channel.receive()  # Until we are killed: another rank may still need our connection.
 
-    def _build(self, rank: int) -> Strategy:
-        return self.strategy.build(self.shards[rank].directory, self.shards[rank].bank.layout)
-
-    def _load(self, strategy: Strategy, rank: int, steps: Sequence[int]) -> Loaded | None:
-        state = strategy.load()
-        return None if state is None else self.shards[rank].fingerprint.identify(state, steps)
-
-    def _save(self, strategy: Strategy, rank: int, step: int) -> None:
-        bank = Bank(self.shards[rank].bank)
-        bank.advance(step)
-        wait_for_acknowledgement(strategy.save(bank.state, step))
-
-    def _reload(self, rank: int, step: int) -> Loaded | None:
-        return self._load(self._build(rank), rank, range(max(step - 2, 0), step + 1))
+def _weighed(checked: Judgement, state: CrashState) -> Judgement:
+    """Combine the check of the files with what the engine saw of the run."""
+    intact = checked.verdict is Verdict.INTACT
+    noted = replace(checked, detail=f"{state.trouble}; {checked.detail}", reason=state.reason)
+    match state.reason:
+        case Reason.WRITER_FAILED if intact:
+            # A writer that cannot go on never passes, whatever it left.
+            return replace(noted, verdict=Verdict.STUCK, detail=state.trouble)
+        case Reason.FAULT_MISSED if intact:
+            # Surviving a fault that never struck is no evidence.
+            return replace(noted, verdict=Verdict.UNTESTED, detail=state.trouble)
+        case Reason.WRITER_FAILED | Reason.HID_ERROR if checked.verdict.unsafe:
+            return noted
+    return checked

@@ -16,8 +16,10 @@ from pathlib import Path
 
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.sizes import MIB
-from durabench.records.verdicts import Verdict
-from durabench.subjects.subject import Judgement
+from durabench.records.verdicts import Reason, Verdict
+from durabench.subjects.judgement import Judgement
+from durabench.subjects.subject import Progress
+from durabench.system.linux.cache import disk_usage_bytes
 from durabench.system.processes.children import (
     Channel,
     ChildError,
@@ -59,6 +61,13 @@ class Program:
     limit_s: float
     #: A tighter limit for the check, which ``rehearsed`` sets.
     check_limit_s: float | None = None
+    #: What a run leaves in its directory, which ``rehearsed`` measures.
+    size_bytes: int = 0
+
+    @property
+    def room_bytes(self) -> int:
+        """A run may hold an old and a new copy of what it leaves."""
+        return 2 * self.size_bytes
 
     @property
     def timeout_s(self) -> float:
@@ -78,14 +87,17 @@ class Program:
         """Return the output if the check reads it. Otherwise it cannot affect a verdict."""
         return output if "{output}" in self.check_command else None
 
-    claim = promised
+    def progress(self, output: bytes) -> Progress:
+        """The whole run counts as one save. Only the check knows when that was acknowledged."""
+        return Progress(begun_step=1)
 
     def judge(self, directory: Path, output: bytes) -> Judgement:
         (self.workspace / "output").write_bytes(output)
         limit_s = self.check_limit_s or self.limit_s
         if problem := self._run_captured(self.check_command, directory, limit_s):
             return Judgement(Verdict.FAILED, detail=f"--check {problem}")
-        return Judgement(Verdict.INTACT)
+        blind = "{dir}" not in self.check_command
+        return Judgement(Verdict.INTACT, reason=Reason.BLIND_CHECK if blind else None)
 
     def rehearsed(self, directory: Path) -> "Program":
         """Run all three commands with no fault, and return the program with its check's time limit.
@@ -107,7 +119,8 @@ class Program:
         if detail := self.judge(directory, output).detail:
             raise BadInputError(f"With no cut, {detail}. It must pass after a run that went well.")
         patience_s = max(_LEAST_CHECK_S, _CHECK_PATIENCE * (time.monotonic() - started_s))
-        return replace(self, check_limit_s=min(self.limit_s, patience_s))
+        size_bytes = disk_usage_bytes(directory.parent)
+        return replace(self, check_limit_s=min(self.limit_s, patience_s), size_bytes=size_bytes)
 
     def _run_unwatched(self, directory: Path) -> bytes:
         """Run the run command with no engine watching, and return what it printed."""

@@ -1,56 +1,56 @@
-"""A strategy saving a bank step after step, as the subject of an engine.
+"""A strategy that saves a bank step after step, as the subject of an engine.
 
-Its output is a line before each save (``begin N``) and after each acknowledgement (``ack N``). With
-several ranks, a step is acknowledged once all have, and each first gives its process (``rank R PID``).
+It prints ``begin N`` before each save, and ``ack N`` after each acknowledgement. With several ranks, a
+step is acknowledged once all have acknowledged it, and each rank first prints ``rank R PID``.
 """
 
 import os
-import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from durabench.banks import values
 from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.spec import BankSpec
+from durabench.records.sizes import MIB
 from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
-from durabench.subjects.judge import Judge, Shard, without_path
-from durabench.subjects.subject import STEP_LINE, Judgement
+from durabench.subjects.judgement import Judgement, without_path
+from durabench.subjects.resume import RestartedJob, Shard
+from durabench.subjects.subject import Progress
 from durabench.system.processes.children import Channel, call_forked, time_limit_s
 from durabench.system.processes.groups import barrier, call_group, forked_group
 
-_RANK = re.compile(rb"^rank ([0-9]+) ([0-9]+)\r?$", re.MULTILINE)
+#: How long after the others a staggered rank starts its save.
 _LATE_S = 0.5
+#: A file takes this much more than its tensors, for headers and padding.
+_OVERHEAD_FACTOR, _OVERHEAD_BYTES = 1.01, MIB
 
 
-@dataclass(frozen=True)
-class Progress:
-    """The last step passed to ``save``, and the last acknowledged. Step 0 is both from the start."""
-
-    begun_step: int = 0
-    acked_step: int = 0
+def room_bytes(strategy: StrategySpec, size_bytes: int) -> int:
+    """Return the disk that a strategy needs for the checkpoints it keeps and the one it is writing."""
+    checkpoints = strategy.keeps if strategy.in_place else strategy.keeps + 1
+    return int(checkpoints * (size_bytes * _OVERHEAD_FACTOR + _OVERHEAD_BYTES))
 
 
-def progress_of(output: bytes | bytearray) -> Progress:
-    last = {bytes(word): int(step) for word, step in STEP_LINE.findall(output)}
-    return Progress(last.get(b"begin", 0), last.get(b"ack", 0))
-
-
-def ranks_by_process(output: bytes | bytearray) -> dict[int, int]:
-    return {int(pid): int(rank) for rank, pid in _RANK.findall(output)}
+def _say_nothing(line: bytes) -> None:
+    pass
 
 
 def save_step(
     strategy: Strategy,
     bank: Bank,
     step: int,
-    say: Callable[[bytes], object] = lambda line: None,
+    say: Callable[[bytes], object] = _say_nothing,
     late_s: float = 0,
 ) -> None:
-    """Saves until the acknowledgement, while "training" changes the tensors under a background save."""
+    """Save one step, and wait for its acknowledgement.
+
+    While a background save runs, the tensors are overwritten, as training would overwrite them.
+    """
     bank.advance(step)
     say(b"begin %d\n" % step)
     barrier()
@@ -64,6 +64,8 @@ def save_step(
 
 
 class StrategySubject:
+    """A strategy that resumes from step 0, which the harness has flushed, and saves further steps."""
+
     def __init__(
         self,
         strategy: StrategySpec,
@@ -80,21 +82,27 @@ class StrategySubject:
         """
         self.strategy = strategy
         self.bank = bank
-        #: The saves after step 0. By default, enough to delete a checkpoint that this run wrote.
+        #: The saves after step 0. By default there are enough to delete a checkpoint that they wrote.
         self.steps = strategy.keeps + 1 if steps is None else steps
         self.timeout_s = timeout_s or time_limit_s(bank.size_bytes)
+        self.size_bytes = bank.size_bytes
+        # It allows for a strategy that never deletes.
+        self.room_bytes = max(self.steps // strategy.keeps, 1) * room_bytes(
+            strategy, bank.size_bytes
+        )
         self._hosts = hosts
-        self._late_s = _LATE_S if staggered and len(hosts) > 1 else 0
+        self._staggered = staggered and len(hosts) > 1
         self._banks = [bank.shard(rank, len(hosts)) for rank in range(len(hosts))]
         self._fingerprints: list[Fingerprint] = []
         if not bank.source:
+            # Every child that is forked from here on inherits this work.
             for tensor in bank.tensors:
                 values.prepare(tensor)
 
     def prepare(self, directory: Path) -> None:
         def first_save(rank: int) -> Fingerprint:
             bank = Bank(self._banks[rank])
-            # Taken before any of the strategy's code has seen the tensors.
+            # The fingerprint is taken before any of the strategy's code has seen the tensors.
             fingerprint = self._fingerprints[rank] if self._fingerprints else Fingerprint(bank)
             self._directory_of(rank, directory).mkdir(exist_ok=True)
             save_step(self._build(rank, directory), bank, 0)
@@ -113,14 +121,23 @@ class StrategySubject:
             barrier()
             channel.send("done")
 
-        # What the other ranks do once one has died is the very thing under test.
+        # The ranks get time to go on once one has died, since what they then do is under test.
         with forked_group(len(self._banks), member, self.timeout_s) as group:
             group.receive(self.timeout_s * (self.steps + 2), grace_s=self.timeout_s / 2)
 
-    def claim(self, output: bytes) -> Progress:
-        return progress_of(output)
+    def progress(self, output: bytes) -> Progress:
+        return Progress.of(output)
+
+    def promised(self, output: bytes) -> object:
+        return Progress.of(output)
 
     def judge(self, directory: Path, output: bytes) -> Judgement:
+        progress = Progress.of(output)
+        return self._restart(directory, progress.acked_step, range(progress.begun_step + 1))
+
+    def _restart(
+        self, directory: Path, acked_step: int, steps: Sequence[int], then_save: bool = True
+    ) -> Judgement:
         self._fingerprints = self._fingerprints or call_forked(
             lambda: [Fingerprint(Bank(bank)) for bank in self._banks], self.timeout_s
         )
@@ -128,21 +145,22 @@ class StrategySubject:
             Shard(bank, self._fingerprints[rank], self._directory_of(rank, directory))
             for rank, bank in enumerate(self._banks)
         ]
-        progress = progress_of(output)
-        judge = Judge(self.strategy, shards, self.timeout_s)
-        judgement = judge(progress.acked_step, range(progress.begun_step + 1))
+        job = RestartedJob(self.strategy, shards, self.timeout_s)
+        judgement = job.resume(acked_step, steps, then_save)
         return replace(judgement, detail=without_path(judgement.detail, directory))
 
     def _save_steps(self, rank: int, directory: Path, output: int) -> None:
         strategy = self._build(rank, directory)
-        self._resume(strategy)
+        self._load_before_saving(strategy)
         bank = Bank(self._banks[rank])
+        say: Callable[[bytes], object] = _say_nothing if rank else partial(os.write, output)
         for step in range(1, self.steps + 1):
-            # The last rank at the last step, where searches look first.
-            late_s = self._late_s * (rank == (step - self.steps - 1) % len(self._banks))
-            save_step(strategy, bank, step, lambda line: rank or os.write(output, line), late_s)
+            # The turns are so counted that the last rank is late at the last step, which searches
+            # try first.
+            late = self._staggered and rank == (step - self.steps - 1) % len(self._banks)
+            save_step(strategy, bank, step, say, _LATE_S if late else 0)
 
-    def _resume(self, strategy: Strategy) -> None:
+    def _load_before_saving(self, strategy: Strategy) -> None:
         if not self.strategy.stateless:
             strategy.load()
 

@@ -1,108 +1,72 @@
-"""What an engine crashes, and what it is asked for. Engines know nothing of tensors or strategies."""
+"""What an engine crashes. Engines know nothing of tensors or strategies."""
 
-import math
 import re
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from durabench.records.schema import Cell, Note, Outcome, Trial
-from durabench.records.sizes import parse_duration
-from durabench.records.verdicts import EngineName, Fault, Verdict
+from durabench.subjects.judgement import Judgement
 
 #: What a strategy prints before each save, and after each acknowledgement.
 STEP_LINE = re.compile(rb"^(begin|ack) ([0-9]+)\r?$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Judgement:
-    verdict: Verdict
-    acked_step: int | None = None
-    loaded_step: int | None = None
-    detail: str = ""
+class Progress:
+    """How far a writer has come. Step 0 is the starting state, which is acknowledged from the outset."""
+
+    begun_step: int = 0
+    acked_step: int = 0
+    #: The rank that each of its processes has, where it has several.
+    ranks_by_process: Mapping[int, int] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def of(cls, output: bytes | bytearray) -> "Progress":
+        """Read the ``begin N``, ``ack N`` and ``rank R PID`` lines of a writer's output."""
+        last = {bytes(word): int(step) for word, step in STEP_LINE.findall(output)}
+        ranks = re.findall(rb"^rank ([0-9]+) ([0-9]+)\r?$", output, re.MULTILINE)
+        by_process = {int(pid): int(rank) for rank, pid in ranks}
+        return cls(last.get(b"begin", 0), last.get(b"ack", 0), by_process)
 
 
 class Subject(Protocol):
-    """A strategy saving a bank, or any program under audit.
+    """A writer to crash and a way to check what it left: a strategy, or any program under audit.
 
-    All that a subject tells of its progress is the bytes that it writes to one descriptor: its
-    *output*. An engine keeps the order of that output against the writes to the directory.
+    A subject tells of its progress only through its *output*, the bytes that it writes to one
+    descriptor. An engine keeps the order of that output against the writes to the directory.
     """
 
-    #: The longest that ``run`` may go without a sign of life.
     @property
-    def timeout_s(self) -> float: ...
+    def timeout_s(self) -> float:
+        """The longest that ``run`` may go without a sign of life."""
+
+    @property
+    def size_bytes(self) -> int:
+        """About how much one save writes."""
+
+    @property
+    def room_bytes(self) -> int:
+        """The most disk that the directory needs during a run."""
 
     def prepare(self, directory: Path) -> None:
-        """Leaves the starting state in the empty ``directory``. The engine flushes it afterwards.
+        """Leave the starting state in the empty ``directory``. The engine flushes it afterwards.
 
-        Called in the engine's process; raises ``ChildError`` if the subject's own code fails.
+        It is called in the engine's process, and raises ``ChildError`` if the subject's own code fails.
         """
 
     def run(self, directory: Path, output: int) -> None:
-        """Does the work to be crashed. Called in a child that the engine has forked."""
+        """Do the work that is to be crashed. It is called in a child that the engine has forked."""
 
-    def claim(self, output: bytes) -> object:
-        """What this much output promises. Equal files under equal claims get equal verdicts."""
+    def progress(self, output: bytes) -> Progress:
+        """Return how far a writer that has printed ``output`` has come."""
+
+    def promised(self, output: bytes) -> object:
+        """Return what ``output`` promises. Equal files under equal promises get equal verdicts."""
 
     def judge(self, directory: Path, output: bytes) -> Judgement:
-        """The verdict on a crash state, given all the output before the fault.
+        """Check the files that a fault left, given all the output before the fault.
 
-        Called in the engine's process, and bounded in time. It writes to ``directory``, which must be
-        at the same path as during ``run``: checkpoints may hold absolute paths.
+        It is called in the engine's process, and is bounded in time. It may write to ``directory``,
+        which must be at the same path as during ``run``, since checkpoints may hold absolute paths.
         """
-
-
-@dataclass(frozen=True)
-class Budget:
-    """How far one search (a subject, a fault and a filesystem) may go. ``None`` sets no limit."""
-
-    states: int | None = None
-    seconds: float | None = None
-    #: The user chose none of this, so an engine may stop once it has tried its usual states.
-    by_default: bool = False
-
-    @classmethod
-    def chosen(cls, states: int | None, duration: str) -> "Budget":
-        """A duration of zero asks for every state."""
-        return cls(states, parse_duration(duration) or math.inf)
-
-
-@dataclass(frozen=True)
-class Search:
-    """One subject to put through one fault."""
-
-    subject: Subject
-    #: The columns that every record of this search carries.
-    cell: Cell
-    #: An empty folder of our own on the target, which the caller removes.
-    scratch: Path
-    seed: int = 0
-    budget: Budget = Budget()
-    #: Where to keep what a replay needs, made on first use. ``None`` keeps nothing.
-    recordings: Path | None = None
-    #: Unique within the result file, and safe as a file name: the stem of trial ids and recordings.
-    name: str = "1"
-    #: Told the number of states judged so far, and of those planned.
-    progress: Callable[[int, int], None] = lambda done, planned: None
-
-    def outcome(
-        self, fault: Fault, engine: EngineName, judgement: Judgement, **more: Any
-    ) -> Outcome:
-        return Outcome(
-            **self.cell.model_dump(), fault=fault, engine=engine, **vars(judgement), **more
-        )
-
-
-#: What an engine yields. Close it when stopping early: it holds processes and mounts.
-Findings = Generator[Outcome | Trial | Note, None, None]
-
-
-@dataclass(frozen=True)
-class Rebuilt:
-    """A crash state made again from its recording, by an engine's ``replay.rebuilt``."""
-
-    directory: Path
-    #: What had happened before the fault and what the fault then did, a line each.
-    operations: list[str]

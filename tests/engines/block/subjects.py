@@ -4,20 +4,25 @@ import functools
 import os
 import random
 import re
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from durabench.engines.block.engine import check_available, power_cuts
+from durabench.engines.block.needs import check_available
 from durabench.records.errors import UntestableError
-from durabench.records.schema import Cell, Outcome
 from durabench.records.sizes import MIB
-from durabench.records.verdicts import Verdict, worst
+from durabench.records.verdicts import Verdict
 from durabench.storage import filesystems
 from durabench.storage.filesystems import parse_filesystem
-from durabench.subjects.subject import Budget, Judgement, Search
+from durabench.subjects.judgement import Judgement
 from durabench.system.linux.mount_table import mount_table
+from tests.support.searches import (
+    SmallSubject,
+    found_by,
+    limited,
+    planned_cuts,
+)
 
 FILESYSTEMS = tuple(filesystems.FILESYSTEMS)
 
@@ -33,12 +38,11 @@ def flush(path):
     os.close(descriptor)
 
 
-class Replacing:
+class Replacing(SmallSubject):
     """Replaces one file by a recipe. Its loader refuses a file that is no step's."""
 
-    timeout_s = 30.0
-
     def __init__(self, recipe, size_bytes=4 * MIB, steps=2):
+        self.size_bytes = size_bytes
         self.parts = recipe.split("+")
         self.payloads = [payload(step, size_bytes) for step in range(steps + 1)]
 
@@ -62,11 +66,11 @@ class Replacing:
         if "dirsync" in self.parts:
             flush(directory)
 
-    def claim(self, output):
+    def promised(self, output):
         return max(map(int, re.findall(rb"ack (\d+)\n", output)), default=0)
 
     def judge(self, directory, output):
-        acked = self.claim(output)
+        acked = self.promised(output)
         try:
             step = self.payloads.index((directory / "model").read_bytes())
         except (OSError, ValueError):
@@ -74,30 +78,12 @@ class Replacing:
         return Judgement(Verdict.INTACT if step >= acked else Verdict.ROLLED_BACK, acked, step)
 
 
-def search_for(subject, scratch, states=None, seconds=None, **more):
-    cell = Cell(target="t", filesystem="f", strategy="s", format="", size_bytes=4 * MIB)
-    return Search(subject, cell, scratch, budget=Budget(states, seconds), **more)
-
-
-def findings(subject, filesystem, scratch, until=None, **more):
+def findings(subject, filesystem, scratch, until=None, states=None, seconds=None, seed=0, **more):
     """All that the engine yields, or all up to the first outcome with the verdict ``until``."""
     require(filesystem)
-    found = []
-    search = search_for(subject, scratch, **more)
-    with closing(power_cuts(search, parse_filesystem(filesystem))) as cuts:
-        for finding in cuts:
-            found.append(finding)
-            if isinstance(finding, Outcome) and finding.verdict is until:
-                break
-    return found
-
-
-def outcomes(found):
-    return [finding for finding in found if isinstance(finding, Outcome)]
-
-
-def verdict(found):
-    return worst(outcome.verdict for outcome in outcomes(found))
+    return found_by(
+        planned_cuts(subject, filesystem, scratch, limited(states, seconds), seed), until, **more
+    )
 
 
 def require(filesystem="ext4"):

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from durabench.engines.block.cuts import BLOCK_BYTES, plan
-from durabench.engines.block.extents import ExtentMap
 from durabench.engines.block.log import DiskRequest, Kind
 from durabench.engines.block.trace import BlockTrace, Mark
+from durabench.engines.extents import ExtentMap
 
 
 def trace_of(text):
@@ -46,7 +46,7 @@ def states(text, quiet=True, seed="0"):
             ),
             len(trace.output_after(cut.marks)),
         )
-        for cut in plan(trace, len, seed, quiet)
+        for cut, _ in plan(trace, len, seed, quiet)
     ]
 
 

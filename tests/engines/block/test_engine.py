@@ -10,27 +10,21 @@ from pathlib import Path
 import psutil
 import pytest
 
-from durabench.engines.block import engine, recorder, selfcheck
-from durabench.engines.block.engine import check_available, check_options, power_cuts
+from durabench.engines.block import fuse, recorder, selfcheck, worker
+from durabench.engines.block.needs import check_available
+from durabench.engines.search import search
 from durabench.records.errors import BadInputError, UntestableError
-from durabench.records.schema import Note, Outcome, Trial
+from durabench.records.schema import Outcome, Trial
 from durabench.records.sizes import KIB, MIB
 from durabench.records.verdicts import Verdict
 from durabench.storage.filesystems import parse_filesystem
-from durabench.subjects.subject import Judgement
+from durabench.storage.images import check_options
+from durabench.subjects.judgement import Judgement
 from durabench.system.linux import mounts
 from durabench.system.processes.children import call_forked, forked
 from durabench.system.scratch.folders import remove_tree
-from tests.engines.block.subjects import (
-    Replacing,
-    findings,
-    left_behind,
-    outcomes,
-    payload,
-    require,
-    search_for,
-    verdict,
-)
+from tests.engines.block.subjects import Replacing, findings, left_behind, payload, require
+from tests.support.searches import found_by, limited, outcomes, planned_cuts, verdict
 
 EXT4 = parse_filesystem("ext4")
 SAFE = "rename+fsync+dirsync"
@@ -42,7 +36,7 @@ def _leaves_nothing(tmp_path):
     before = set(psutil.Process().children(recursive=True))
     yield
     assert left_behind(tmp_path) == []
-    assert list(tmp_path.rglob("block-*")) == []
+    assert list(tmp_path.rglob(".durabench-*")) == []
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
@@ -112,7 +106,9 @@ def test_a_budget_of_states_is_kept_to(tmp_path, states):
     found = findings(small(), "ext4", tmp_path, states=states)
     assert len(outcomes(found)) == sum(t.states_tried for t in trials(found).values()) == states
     assert all(trial.states_total > trial.states_tried for trial in trials(found).values())
-    assert any(isinstance(finding, Note) for finding in found) == (states == 1)
+    # Neither of the two schedules that a pass needs is left out of the count.
+    assert all(trials(found)[name].required_total for name in ("quiet", "commits"))
+    assert trials(found)["commits"].required_tried == states // 2
 
 
 @pytest.mark.parametrize(
@@ -163,7 +159,7 @@ def untested(found):
 @pytest.mark.parametrize(
     ("stage", "act", "reason"),
     [
-        ("run", lambda: 1 / 0, "With no power cut, the writer raised ZeroDivisionError"),
+        ("run", lambda: 1 / 0, "With no fault at all, the writer raised ZeroDivisionError"),
         ("run", lambda: os._exit(7), "exited with status 7"),
         ("run", lambda: time.sleep(60), "hung for 1 s"),
         ("run", lambda: None, "wrote nothing"),
@@ -230,7 +226,7 @@ def test_a_filesystem_that_does_not_mount_is_lost(tmp_path, monkeypatch):
     run = subject.run
     subject.run = lambda *arguments: (run(*arguments), (tmp_path / "ran").touch())
     monkeypatch.setattr(mounts, "_create", damaged)
-    (outcome,) = outcomes(findings(subject, "ext4", tmp_path, states=1))
+    outcome, *_ = outcomes(findings(subject, "ext4", tmp_path, states=1))
     assert outcome.verdict is Verdict.LOST
     assert "did not mount" in outcome.detail
 
@@ -243,13 +239,13 @@ def test_a_filesystem_that_does_not_mount_is_lost(tmp_path, monkeypatch):
     ],
 )
 def test_the_self_check_can_fail(tmp_path, monkeypatch, flush, reason):
-    monkeypatch.setattr(engine, "_self_checked", set())
+    monkeypatch.setattr(worker, "_self_checked", set())
     if flush:
         monkeypatch.setattr(selfcheck, "flush_tree", flush)
     else:
         monkeypatch.setattr(selfcheck, "_survivors", lambda *_: {"flushed", "unflushed"})
     assert reason in untested(findings(small(), "ext4", tmp_path))
-    assert engine._self_checked == set()
+    assert worker._self_checked == set()
 
 
 def test_a_disk_that_drops_flushes_is_refused(tmp_path, monkeypatch):
@@ -259,7 +255,7 @@ def test_a_disk_that_drops_flushes_is_refused(tmp_path, monkeypatch):
 
 def test_two_searches_at_once_keep_to_themselves(tmp_path):
     def cuts(recipe):
-        return closing(power_cuts(search_for(small(recipe), tmp_path, states=6), EXT4))
+        return closing(search(planned_cuts(small(recipe), "ext4", tmp_path, limited(6))))
 
     with cuts(SAFE) as safe, cuts("overwrite") as unsafe:
         pairs = list(zip(safe, unsafe, strict=True))
@@ -271,7 +267,7 @@ def test_even_sigkill_leaves_no_mount_or_loop_device(tmp_path):
     def body(channel):
         subject = small()
         subject.judge = lambda *_: (channel.send("mounted"), time.sleep(60))
-        list(power_cuts(search_for(subject, tmp_path / "scratch"), EXT4))
+        found_by(planned_cuts(subject, "ext4", tmp_path / "scratch"))
 
     (tmp_path / "scratch").mkdir()
     with forked(body) as harness:
@@ -312,9 +308,9 @@ def test_a_bad_mount_option_is_bad_input(tmp_path, text, reason):
 
 def test_without_root_it_is_untested(tmp_path):
     def as_nobody():
-        search = search_for(small(), tmp_path)
+        cuts = planned_cuts(small(), "ext4", tmp_path)
         os.setuid(65534)
-        return list(power_cuts(search, EXT4))
+        return found_by(cuts)
 
     (outcome,) = call_forked(as_nobody, 30)
     assert isinstance(outcome, Outcome)
@@ -326,6 +322,6 @@ def test_without_mkfs_or_fuse_the_remedy_is_named(tmp_path, monkeypatch):
         patch.setenv("PATH", str(tmp_path))
         with pytest.raises(UntestableError, match="Install e2fsprogs"):
             check_available(EXT4)
-    monkeypatch.setattr(engine.fuse, "DEVICE", str(tmp_path / "fuse"))
+    monkeypatch.setattr(fuse, "DEVICE", str(tmp_path / "fuse"))
     with pytest.raises(UntestableError, match=f"{os.strerror(errno.ENOENT)}.*modprobe fuse"):
         check_available(EXT4)

@@ -3,12 +3,13 @@ import os
 
 import pytest
 
-from durabench.engines.block import search
+from durabench.engines import recordings
 from durabench.engines.block.replay import rebuilt
 from durabench.records.errors import BadInputError
 from durabench.records.sizes import KIB
 from durabench.records.verdicts import Verdict
-from tests.engines.block.subjects import FILESYSTEMS, Replacing, findings, left_behind, outcomes
+from tests.engines.block.subjects import FILESYSTEMS, Replacing, findings, left_behind
+from tests.support.searches import outcomes
 
 
 def recorded(folder, recipe, filesystem="ext4", states=6):
@@ -39,22 +40,19 @@ def test_each_state_comes_back_as_it_was_judged(tmp_path, filesystem):
 
 
 def test_a_large_trial_is_kept_only_for_a_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "ALWAYS_KEPT_BYTES", 0)
+    monkeypatch.setattr(recordings, "ALWAYS_KEPT_BYTES", 0)
     _, states = recorded(tmp_path, "overwrite+fsync")
     quiet = next(outcome for outcome in states if outcome.trial == "1-quiet")
     lost = next(outcome for outcome in states if outcome.verdict is Verdict.LOST)
     with rebuilt(lost, tmp_path / "kept", tmp_path) as state:
         assert (state.directory / "model").stat().st_size < 64 * KIB
-    with (
-        pytest.raises(BadInputError, match="kept only if one of its states was unsafe"),
-        rebuilt(quiet, tmp_path / "kept", tmp_path),
-    ):
-        pass
+    assert quiet.replay is None
+    assert not list(tmp_path.glob("kept/*/quiet.*"))
 
 
 def test_a_huge_trial_is_kept_only_for_a_new_verdict(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "ALWAYS_KEPT_BYTES", 0)
-    monkeypatch.setattr(search, "KEPT_ONCE_BYTES", 0)
+    monkeypatch.setattr(recordings, "ALWAYS_KEPT_BYTES", 0)
+    monkeypatch.setattr(recordings, "KEPT_ONCE_BYTES", 0)
     _, states = recorded(tmp_path, "overwrite", states=18)
     failures = [outcome for outcome in states if outcome.verdict.unsafe]
     replayable = [outcome for outcome in failures if outcome.replay]
@@ -67,7 +65,7 @@ def test_a_recording_that_cannot_be_kept_costs_no_verdict(tmp_path):
     (tmp_path / "kept").touch()
     subject = Replacing("rename", 64 * KIB)
     found = findings(subject, "ext4", tmp_path, states=1, recordings=tmp_path / "kept")
-    assert "cannot be replayed" in found[0].message
+    assert "cannot be replayed" in found[-1].message
     assert [(o.verdict.unsafe, o.replay) for o in outcomes(found)] == [(True, None)]
 
 

@@ -9,7 +9,8 @@ from durabench.records.sizes import MIB
 from durabench.records.verdicts import Verdict
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
-from tests.engines.block.subjects import FILESYSTEMS, findings, left_behind, outcomes, verdict
+from tests.engines.block.subjects import FILESYSTEMS, findings, left_behind
+from tests.support.searches import outcomes, verdict
 
 LOST, ROLLED_BACK, INTACT = Verdict.LOST, Verdict.ROLLED_BACK, Verdict.INTACT
 TABLE = {

@@ -5,8 +5,9 @@ import os
 import pytest
 
 from durabench.records.verdicts import Verdict
-from durabench.subjects.subject import Judgement
-from tests.engines.block.subjects import FILESYSTEMS, findings, flush, payload, verdict
+from durabench.subjects.judgement import Judgement
+from tests.engines.block.subjects import FILESYSTEMS, findings, flush, payload
+from tests.support.searches import SmallSubject, verdict
 
 FIRST, SECOND = payload(1, 32768), payload(2, 32768)
 
@@ -18,7 +19,7 @@ def holds(directory):
     }
 
 
-class Sequence:
+class Sequence(SmallSubject):
     timeout_s = 30.0
 
     def __init__(self, fsync):
@@ -31,7 +32,7 @@ class Sequence:
         self.steps(directory)
         os.write(output, b"done")
 
-    def claim(self, output):
+    def promised(self, output):
         return output
 
     def judge(self, directory, output):

@@ -1,12 +1,12 @@
 import pytest
 
-from durabench.engines.model import engine
+from durabench.engines.model.runs import check_available
 from durabench.records.errors import UntestableError
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _can_record():
     try:
-        engine.check_available()
+        check_available()
     except UntestableError as error:
         pytest.skip(str(error))

@@ -9,8 +9,9 @@ import re
 
 from durabench.engines.model.states import FileDamage, ModelledState, Patch, tree, version
 from durabench.records.verdicts import Verdict
-from durabench.subjects.subject import Judgement
+from durabench.subjects.judgement import Judgement
 from tests.engines.model.subjects import PAGE, flush, put, snapshot
+from tests.support.searches import SmallSubject
 
 _LIBC = ctypes.CDLL(None)
 _LENGTHS = (100, PAGE, PAGE + 1000, 3 * PAGE)
@@ -22,7 +23,7 @@ _OPERATIONS = [
 ]
 
 
-class Sequence:
+class Sequence(SmallSubject):
     """A subject that prints a line after each operation. Its judgement lists the files it saw."""
 
     timeout_s = 30.0
@@ -44,7 +45,7 @@ class Sequence:
                 pass
             os.write(output, b"%d\n" % number)
 
-    def claim(self, output):
+    def promised(self, output):
         return output.count(b"\n")
 
     def judge(self, directory, output):
@@ -54,7 +55,7 @@ class Sequence:
             else held
             for name, held in sorted(snapshot(directory).items())
         }
-        return Judgement(Verdict.INTACT, self.claim(output), detail=repr(files))
+        return Judgement(Verdict.INTACT, self.promised(output), detail=repr(files))
 
 
 def shown(outcome):
@@ -128,7 +129,7 @@ def witness(run, lines, files):
     history = run.history
     cuts = range(history.trace.start, len(history.trace.steps) + 1)
     for cut in (cut for cut in cuts if history.trace.output(cut).count(b"\n") == lines):
-        pending = history.pending(history.namings, cut)
+        pending = history.pending(history.directory_changes, cut)
         subsets = (itertools.combinations(pending, size) for size in range(len(pending) + 1))
         for undone in {history.undoing(pending, some) for some in itertools.chain(*subsets)}:
             items = {_name(item): item for item in tree(history, ModelledState(cut, undone))[2:]}

@@ -3,10 +3,19 @@
 import os
 import stat
 
-from durabench.engines.model import engine
-from durabench.records.schema import Cell, Outcome, Trial
-from durabench.records.verdicts import Verdict, worst
-from durabench.subjects.subject import Budget, Judgement, Search
+from durabench.engines.budget import Budget
+from durabench.engines.model.engine import ModelEngine
+from durabench.records.verdicts import Fault, Verdict
+from durabench.subjects.judgement import Judgement
+from tests.support.searches import (
+    SmallSubject,
+    directory,
+    found_by,
+    outcomes,
+    planned,
+    trials,
+    verdict,
+)
 
 PAGE = 4096
 EVERY_STATE = Budget(states=100_000)
@@ -41,7 +50,7 @@ def snapshot(directory):
     return found
 
 
-class Script:
+class Script(SmallSubject):
     """Runs a function inside the directory, then prints ``done``. Remembers what it is shown."""
 
     def __init__(self, body, setup=lambda: None, look=snapshot, check=None, timeout_s=30.0):
@@ -68,7 +77,7 @@ class Script:
     def say(self, text):
         os.write(self.output, f"{text}\n".encode())
 
-    def claim(self, output):
+    def promised(self, output):
         return output
 
     def judge(self, directory, output):
@@ -82,29 +91,19 @@ class Script:
         return [files for output, files in self.seen if line.encode() in output.splitlines()]
 
 
-def search_for(subject, scratch, **more):
-    cell = Cell(target="t", filesystem="f", strategy="s", format="", size_bytes=1 << 20)
-    return Search(subject, cell, scratch, **more)
-
-
-def findings(subject, scratch, fault=engine.power_cuts, **more):
-    return list(fault(search_for(subject, scratch, **more)))
-
-
-def outcomes(found):
-    return [finding for finding in found if isinstance(finding, Outcome)]
+def findings(subject, scratch, fault=Fault.POWER_CUT, budget=None, seed=0, **more):
+    budget = budget or Budget.by_default(60)
+    return found_by(
+        planned(ModelEngine(), subject, fault, directory(scratch), budget, seed), **more
+    )
 
 
 def trial(found):
-    (only,) = (finding for finding in found if isinstance(finding, Trial))
+    (only,) = trials(found)
     return only
 
 
-def verdict(found):
-    return worst(outcome.verdict for outcome in outcomes(found))
-
-
-def explored(scratch, body, setup=lambda: None, fault=engine.power_cuts, **more):
+def explored(scratch, body, setup=lambda: None, fault=Fault.POWER_CUT, **more):
     """The script, once it has been shown every state."""
     script = Script(body, setup, **more)
     found = findings(script, scratch, fault, budget=EVERY_STATE)

@@ -10,20 +10,20 @@ import os
 import pytest
 
 from durabench.banks.shapes import bank_spec
-from durabench.engines.block import engine as block
-from durabench.engines.model import engine
-from durabench.records.errors import UntestableError
+from durabench.engines.budget import Budget
+from durabench.engines.model.runs import recorded
 from durabench.records.sizes import KIB
 from durabench.records.verdicts import Verdict
 from durabench.snippets.recipes import PLACEMENTS
-from durabench.storage.filesystems import FILESYSTEMS, parse_filesystem
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
-from durabench.subjects.subject import Budget
+from tests.engines.block.subjects import findings as block_findings
 from tests.engines.model.sequences import Sequence, shown, witness
-from tests.engines.model.subjects import findings, outcomes, search_for, verdict
+from tests.engines.model.subjects import findings
+from tests.support.searches import outcomes, verdict
 
 FULL = int(os.environ.get("DURABENCH_CROSS_CHECK", "0"))
+FILESYSTEMS = ("ext4", "xfs", "btrfs")
 OPTIONS = itertools.product(("", "+fsync"), ("", "+dirsync"), ("", "+async") if FULL else ("",))
 RECIPES = [placement + "".join(options) for options in OPTIONS for placement in PLACEMENTS]
 SAFE = ["durable", "rename+fsync+dirsync", "marker+fsync+dirsync"]
@@ -37,13 +37,7 @@ def spread(cases):
 
 
 def real_cuts(subject, name, scratch, states, seed=0):
-    filesystem = parse_filesystem(name)
-    try:
-        block.check_available(filesystem)
-    except UntestableError as error:
-        pytest.skip(str(error))
-    search = search_for(subject, scratch, budget=Budget(states), seed=seed)
-    found = outcomes(block.power_cuts(search, filesystem))
+    found = outcomes(block_findings(subject, name, scratch, states=states, seed=seed))
     assert found
     assert all(outcome.verdict.tested for outcome in found), found[-1].detail
     return found
@@ -58,11 +52,10 @@ def test_no_verdict_of_a_real_filesystem_is_missed(tmp_path, recipe, filesystems
     missed = {outcome.verdict for outcome in real} - {Verdict.INTACT}
     if recipe.removesuffix("+async") in SAFE:
         assert not missed
-    for outcome in engine.power_cuts(search_for(subject, tmp_path)) if missed else ():
-        missed.discard(getattr(outcome, "verdict", None))
-        if not missed:
-            break
-    assert not missed
+    for expected in missed:
+        assert expected in {
+            o.verdict for o in outcomes(findings(subject, tmp_path, until=expected))
+        }
 
 
 @pytest.mark.parametrize(("seed", "filesystems"), spread(range(FULL or 6)))
@@ -70,7 +63,7 @@ def test_every_directory_that_a_real_filesystem_leaves_is_allowed(tmp_path, seed
     sequence = Sequence(seed)
     real = [o for name in filesystems for o in real_cuts(sequence, name, tmp_path, 50, seed)]
     assert verdict(real) is Verdict.INTACT, "a crash state did not mount"
-    with engine.recorded(sequence, tmp_path) as run:
+    with recorded(sequence, tmp_path) as run:
         for outcome in {(o.acked_step, o.detail): o for o in real}.values():
             assert witness(run, outcome.acked_step, shown(outcome)), (outcome.point, outcome.detail)
 
@@ -78,7 +71,7 @@ def test_every_directory_that_a_real_filesystem_leaves_is_allowed(tmp_path, seed
 def test_a_filesystem_that_ignores_flushes_leaves_what_the_model_forbids(tmp_path):
     sequence = Sequence(seed=0)
     real = real_cuts(sequence, "ext4:barrier=0", tmp_path, 30)
-    with engine.recorded(sequence, tmp_path) as run:
+    with recorded(sequence, tmp_path) as run:
         mounted = [outcome for outcome in real if outcome.verdict is Verdict.INTACT]
         assert not all(witness(run, outcome.acked_step, shown(outcome)) for outcome in mounted)
 
@@ -86,5 +79,5 @@ def test_a_filesystem_that_ignores_flushes_leaves_what_the_model_forbids(tmp_pat
 def test_the_witness_accepts_the_models_own_states(tmp_path):
     sequence = Sequence(seed=1)
     own = outcomes(findings(sequence, tmp_path, budget=Budget(states=60)))
-    with engine.recorded(sequence, tmp_path) as run:
+    with recorded(sequence, tmp_path) as run:
         assert all(witness(run, outcome.acked_step, shown(outcome)) for outcome in own)

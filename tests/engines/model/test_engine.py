@@ -9,12 +9,15 @@ from pathlib import Path
 import pytest
 
 from durabench.banks.shapes import bank_spec
-from durabench.engines.model import engine, replay
+from durabench.engines.budget import Budget
+from durabench.engines.model import replay
+from durabench.engines.model.engine import ModelEngine
+from durabench.engines.model.runs import check_available
+from durabench.engines.search import search
 from durabench.records.sizes import KIB
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
-from durabench.subjects.subject import Budget
 from durabench.system.processes.children import call_forked
 from tests.engines.model.subjects import (
     EVERY_STATE,
@@ -22,13 +25,11 @@ from tests.engines.model.subjects import (
     Script,
     findings,
     flush,
-    outcomes,
     put,
-    search_for,
     snapshot,
     trial,
-    verdict,
 )
+from tests.support.searches import directory, outcomes, planned, verdict
 
 NOBODY = 65534
 
@@ -57,12 +58,12 @@ def replacing(*flushes, writes=1):
 @pytest.mark.parametrize(
     ("name", "format_name", "fault", "expected"),
     [
-        ("overwrite+fsync", "torch", engine.kills, Verdict.LOST),
-        ("rename", "torch", engine.kills, Verdict.INTACT),
-        ("rename", "safetensors", engine.power_cuts, Verdict.CORRUPT),
-        ("rename", "numpy", engine.power_cuts, Verdict.LOST),
-        ("rename+fsync", "torch", engine.power_cuts, Verdict.ROLLED_BACK),
-        ("overwrite+fsync+dirsync", "torch", engine.power_cuts, Verdict.CORRUPT),
+        ("overwrite+fsync", "torch", Fault.KILL, Verdict.LOST),
+        ("rename", "torch", Fault.KILL, Verdict.INTACT),
+        ("rename", "safetensors", Fault.POWER_CUT, Verdict.CORRUPT),
+        ("rename", "numpy", Fault.POWER_CUT, Verdict.LOST),
+        ("rename+fsync", "torch", Fault.POWER_CUT, Verdict.ROLLED_BACK),
+        ("overwrite+fsync+dirsync", "torch", Fault.POWER_CUT, Verdict.CORRUPT),
     ],
 )
 def test_the_first_few_states_show_the_worst(tmp_path, name, format_name, fault, expected):
@@ -142,7 +143,7 @@ def test_the_seed_decides_the_states(tmp_path):
     assert points(1) == points(1) != points(2)
 
 
-def test_with_no_budget_a_long_run_is_sampled_but_no_other_call_is_skipped(tmp_path):
+def test_with_no_time_to_spare_only_kills_amid_a_run_of_writes_are_skipped(tmp_path):
     def body():
         script_body()
         for number in range(50):
@@ -150,14 +151,14 @@ def test_with_no_budget_a_long_run_is_sampled_but_no_other_call_is_skipped(tmp_p
 
     script = replacing("file", writes=200)
     script_body, script.body = script.body, body
-    found = findings(script, tmp_path, engine.kills)
+    found = findings(script, tmp_path, Fault.KILL, budget=Budget.by_default(optional_s=0))
     assert trial(found).states_tried < 150 < 400 < trial(found).states_total
     assert {len(files) for _, files in script.seen} == set(range(1, 52))
 
 
 def test_a_short_time_budget_still_finds_a_loss(tmp_path):
     script = replacing(writes=20)
-    script.look = lambda directory: time.sleep(0.01) or snapshot(directory)
+    script.look = lambda path: time.sleep(0.01) or snapshot(path)
     found = findings(script, tmp_path, budget=Budget(seconds=0))
     assert verdict(found) is Verdict.FAILED
     assert trial(found).states_tried < 10
@@ -180,7 +181,9 @@ def test_one_unflushed_file_among_many_is_found(tmp_path):
 
 
 def test_stopping_early_leaves_nothing(tmp_path):
-    with closing(engine.power_cuts(search_for(replacing(), tmp_path))) as found:
+    with closing(
+        search(planned(ModelEngine(), replacing(), Fault.POWER_CUT, directory(tmp_path)))
+    ) as found:
         next(found)
         assert list(tmp_path.iterdir())
     assert not list(tmp_path.iterdir())
@@ -188,7 +191,7 @@ def test_stopping_early_leaves_nothing(tmp_path):
 
 def test_needs_no_privileges(tmp_path):
     def attempt(folder):
-        engine.check_available()
+        check_available()
         unsafe = findings(replacing(), folder, recordings=folder / "kept")
         failure = next(outcome for outcome in outcomes(unsafe) if outcome.verdict.unsafe)
         with replay.rebuilt(failure, folder / "kept", folder) as state:

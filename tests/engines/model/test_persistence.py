@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from durabench.engines.model import engine
 from durabench.engines.model.contents import FileContents
 from durabench.engines.model.persistence import History
 from durabench.engines.model.trace import (
@@ -23,6 +22,7 @@ from durabench.engines.model.trace import (
     Resize,
     Write,
 )
+from durabench.records.verdicts import Fault
 from tests.engines.model.subjects import PAGE, Script, explored, findings, flush, put
 
 LIBC = ctypes.CDLL(None)
@@ -52,7 +52,7 @@ def test_a_write_in_place_leaves_old_pages_and_never_zeros(tmp_path):
 
 
 def test_a_kill_undoes_nothing_but_may_stop_inside_a_write(tmp_path):
-    script = explored(tmp_path, lambda: put("f", NEW), old_file, engine.kills)
+    script = explored(tmp_path, lambda: put("f", NEW), old_file, Fault.KILL)
     assert held(script, "f") == {NEW}
     torn = {files["f"] for _, files in script.seen} - {OLD, b"", NEW}
     assert torn

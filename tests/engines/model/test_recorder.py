@@ -20,10 +20,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from durabench.engines.model import engine, replay
+from durabench.engines.model import replay
+from durabench.engines.model.runs import check_available
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.schema import Outcome
-from durabench.records.verdicts import Verdict
+from durabench.records.verdicts import Fault, Verdict
 from durabench.system.processes.children import call_forked
 from tests.engines.model.subjects import (
     PAGE,
@@ -31,12 +32,11 @@ from tests.engines.model.subjects import (
     explored,
     findings,
     flush,
-    outcomes,
     put,
     snapshot,
     trial,
-    verdict,
 )
+from tests.support.searches import outcomes, verdict
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 CREATE = os.O_RDWR | os.O_CREAT
@@ -188,7 +188,7 @@ WAYS = {
 
 @pytest.mark.parametrize("body", WAYS, ids=lambda body: body.__name__)
 def test_the_first_and_last_kills_leave_what_the_run_found_and_left(tmp_path, body):
-    script = explored(tmp_path, body, lambda: put("old", b"old"), engine.kills)
+    script = explored(tmp_path, body, lambda: put("old", b"old"), Fault.KILL)
     assert script.after() == [WAYS[body]]
     assert (b"", OLD) in script.seen
 
@@ -203,7 +203,7 @@ def test_a_move_from_another_filesystem_is_a_copy_with_its_data(tmp_path):
             put(f"{elsewhere}/staged", data, sync=True)
             shutil.move(f"{elsewhere}/staged", "f")
 
-        script = explored(tmp_path, body, lambda: put("f", b"old"), engine.kills)
+        script = explored(tmp_path, body, lambda: put("f", b"old"), Fault.KILL)
     held = {files["f"] for _, files in script.seen}
     assert {b"old", b"", data} < held
     assert all(data.startswith(part) for part in held - {b"old"})
@@ -219,7 +219,7 @@ def test_modes_times_and_hard_links_come_through(tmp_path):
     def look(directory):
         return {path.name: path.stat() for path in directory.iterdir()}
 
-    (last,) = explored(tmp_path, body, fault=engine.kills, look=look).after()
+    (last,) = explored(tmp_path, body, fault=Fault.KILL, look=look).after()
     assert last["z"].st_mtime_ns <= last["a"].st_mtime_ns <= last["m"].st_mtime_ns
     assert last["a"].st_mode & 0o777 == 0o400
     assert last["m"].st_ino == last["n"].st_ino
@@ -233,7 +233,7 @@ def test_output_is_a_raw_terminal_and_any_amount_comes_through(tmp_path):
             terminal.write(b"x" * 200_000 + b"\r\x03\n")
 
     script = Script(body)
-    findings(script, tmp_path, engine.kills)
+    findings(script, tmp_path, Fault.KILL)
     assert script.seen[0][0] == b"x" * 200_000 + b"\r\x03\ndone\n"
 
 
@@ -249,7 +249,7 @@ def test_strace_sees_the_same_calls(tmp_path):
     actions |= {"ren": "rename", "lin": "link", "unl": "delete"}
     expected = [actions[line.split()[1][:3]] for line in log.read_text().splitlines()]
     script = Script(lambda: subprocess.run(["sh", "-ec", command], check=True))
-    events = trial(findings(script, tmp_path, engine.kills)).events
+    events = trial(findings(script, tmp_path, Fault.KILL)).events
     assert len(expected) == 8
     assert [event.action for event in events if event.action != "open"] == expected
 
@@ -299,7 +299,7 @@ def check_names(tmp_path, folder, staged, final):
         os.symlink(folder, final)
 
     script, recordings = Script(body), tmp_path / "recordings"
-    found = findings(script, tmp_path, engine.kills, recordings=recordings)
+    found = findings(script, tmp_path, Fault.KILL, recordings=recordings)
     expected = {folder: None, f"{folder}/{final}": b"data", final: folder}
     assert script.after() == [expected]
     assert trial(found).model_dump_json()
@@ -361,7 +361,7 @@ def dies():
         (lambda: os._exit(0), "exited with status 0"),
     ],
 )
-@pytest.mark.parametrize("fault", [engine.kills, engine.power_cuts])
+@pytest.mark.parametrize("fault", [Fault.KILL, Fault.POWER_CUT])
 def test_what_cannot_be_followed_is_untested(tmp_path, body, reason, fault):
     (outcome,) = findings(Script(body), tmp_path, fault)
     assert outcome.verdict is Verdict.UNTESTED
@@ -421,7 +421,7 @@ def test_a_thread_that_is_still_writing_at_the_end_does_not_spoil_the_trace(tmp_
             time.sleep(0.001)
 
     file = []
-    assert verdict(findings(Script(body), tmp_path, engine.kills)) is Verdict.INTACT
+    assert verdict(findings(Script(body), tmp_path, Fault.KILL)) is Verdict.INTACT
 
 
 def test_locks_are_the_subjects_own(tmp_path):
@@ -431,7 +431,7 @@ def test_locks_are_the_subjects_own(tmp_path):
         os.write(file, b"1")
         assert f" {os.getpid()} " in Path(f"/proc/self/fdinfo/{file}").read_text()
 
-    assert explored(tmp_path, body, fault=engine.kills).after() == [{"f": b"1"}]
+    assert explored(tmp_path, body, fault=Fault.KILL).after() == [{"f": b"1"}]
 
 
 def test_bad_input_crosses_over(tmp_path):
@@ -451,7 +451,7 @@ def test_a_sandbox_that_refuses_ptrace_is_told_with_the_remedy(tmp_path):
         LIBC.prctl(38, 1, 0, 0, 0)
         assert LIBC.prctl(22, 2, struct.pack("HP", len(lines), ctypes.addressof(code)), 0, 0) == 0
         with pytest.raises(UntestableError, match=r"ptrace: Operation not permitted.*SYS_PTRACE"):
-            engine.check_available()
+            check_available()
         return findings(Script(lambda: put("f", b"1")), tmp_path)
 
     (outcome,) = call_forked(sandboxed, 60)

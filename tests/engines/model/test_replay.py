@@ -10,12 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from durabench.engines.model import engine, replay
+from durabench.engines.budget import Budget
+from durabench.engines.model import replay
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Outcome
 from durabench.records.sizes import MIB
-from durabench.subjects.subject import Budget
-from tests.engines.model.subjects import PAGE, Script, findings, flush, outcomes, put, snapshot
+from durabench.records.verdicts import Fault
+from tests.engines.model.subjects import PAGE, Script, findings, flush, put, snapshot
+from tests.support.searches import outcomes
 
 FUZZED = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
@@ -110,7 +112,7 @@ def test_nothing_stored_holds_a_path_of_this_machine(recorded):
 
 
 def test_both_faults_share_their_data(tmp_path):
-    for fault in (engine.kills, engine.power_cuts):
+    for fault in (Fault.KILL, Fault.POWER_CUT):
         findings(saving(), tmp_path, fault, recordings=tmp_path / "kept", budget=Budget(states=1))
     assert sorted(p.suffix for p in (tmp_path / "kept").iterdir()) == [".data", ".trace", ".trace"]
 
@@ -120,21 +122,17 @@ def test_a_large_recording_is_kept_only_for_a_failure(tmp_path, fails):
     script = Script(
         lambda: put("f", bytes(33 * MIB)), look=os.listdir, check=bool if fails else None
     )
-    found = outcomes(findings(script, tmp_path, engine.kills, recordings=tmp_path / "kept"))
+    found = outcomes(findings(script, tmp_path, Fault.KILL, recordings=tmp_path / "kept"))
     assert (tmp_path / "kept").exists() is fails
     assert [bool(o.replay) for o in found if o.verdict.unsafe] == [True] * fails
-    with (
-        pytest.raises(BadInputError, match="No recording was kept"),
-        replay.rebuilt(found[0], tmp_path / "kept", tmp_path),
-    ):
-        pass
+    assert found[0].replay is None
 
 
 def test_a_recording_that_cannot_be_kept_costs_no_verdict(tmp_path):
     (tmp_path / "kept").touch()
-    *judged, note, _ = findings(saving(), tmp_path, engine.kills, recordings=tmp_path / "kept")
+    *judged, _, note = findings(saving(), tmp_path, Fault.KILL, recordings=tmp_path / "kept")
     assert {(outcome.verdict, outcome.replay) for outcome in judged} == {("intact", None)}
-    assert "was not kept" in note.message
+    assert "could not be kept" in note.message
 
 
 def test_version_1_still_opens(tmp_path):

@@ -5,12 +5,10 @@ import tempfile
 import pytest
 
 from durabench.banks.shapes import bank_spec
-from durabench.engines.live.attempt import attempt, judged
-from durabench.records.schema import Cell
+from durabench.engines.live.attempt import attempt
 from durabench.records.verdicts import Verdict
 from durabench.strategies.libraries import staging
 from durabench.subjects.strategy import StrategySubject
-from durabench.subjects.subject import Search
 from tests.support.libraries import library
 
 BANK = bank_spec("mixed", 256 * 1024)
@@ -19,17 +17,17 @@ STEPS = 3
 
 def killed_before(action, file, strategy, scratch):
     """The verdict on a kill in the last save, before its first such call on such a file."""
-    cell = Cell(target="t", filesystem="", strategy=strategy.name, format="own", size_bytes=0)
-    search = Search(StrategySubject(strategy, BANK, STEPS, 60), cell, scratch)
+    subject = StrategySubject(strategy, BANK, STEPS, 60)
 
     def strike(run):
-        for stop in run.stops():
-            if (stop.place.step, stop.call.action) == (STEPS, action) and file in str(stop.call):
+        for paused in run.calls():
+            if (paused.step, paused.call.action) == (STEPS, action) and file in str(paused.call):
                 return
-            run.release(stop)
+            run.release(paused)
         pytest.fail(f"{strategy.name} made no {action} of {file}")
 
-    return judged(search, attempt(search, strike)).verdict
+    run = attempt(subject, scratch, strike)
+    return subject.judge(run.directory, bytes(run.writer.output)).verdict
 
 
 @pytest.mark.parametrize(

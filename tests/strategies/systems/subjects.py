@@ -3,52 +3,45 @@
 import os
 import re
 import warnings
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 from durabench import Saver
-from durabench.engines.block import engine as block
-from durabench.engines.live.io_errors import every_error
-from durabench.engines.live.kills import every_kill
-from durabench.engines.model import engine as model
-from durabench.records.errors import UntestableError
-from durabench.records.schema import Outcome
-from durabench.records.verdicts import Verdict
+from durabench.engines.live.engine import LiveEngine
+from durabench.engines.model.engine import ModelEngine
+from durabench.records.verdicts import Fault, Verdict
 from durabench.snapshot import JobRunner, MultiNodeSnapshotManager, SnapshotManager
-from durabench.storage.filesystems import parse_filesystem
-from durabench.subjects.subject import Judgement
+from durabench.subjects.judgement import Judgement
 from tests.checkpoint.reference_job import TOTALS, add_three, reference_job
-from tests.engines.block.subjects import FILESYSTEMS, require, search_for
+from tests.engines.block.subjects import FILESYSTEMS, findings
+from tests.support.searches import (
+    SmallSubject,
+    directory,
+    found_by,
+    limited,
+    outcomes,
+    planned,
+)
 
-ENGINES = {
-    "kill": every_kill,
-    "io-error": every_error,
-    "model kill": model.kills,
-    "model cut": model.power_cuts,
+WAYS = {
+    "kill": (LiveEngine(), Fault.KILL),
+    "io-error": (LiveEngine(), Fault.IO_ERROR),
+    "model kill": (ModelEngine(), Fault.KILL),
+    "model cut": (ModelEngine(), Fault.POWER_CUT),
 }
 
 
 def verdicts(subject, way, scratch, states=None, until=None, seed=0):
-    """``way`` is one of ``ENGINES``, or a filesystem to cut the power under."""
-    search, found = search_for(subject, scratch, states, seed=seed), []
-    try:
-        if way in FILESYSTEMS:
-            require(way)
-            findings = block.power_cuts(search, parse_filesystem(way))
-        else:
-            model.check_available()
-            findings = ENGINES[way](search)
-    except UntestableError as error:
-        pytest.skip(str(error))
-    with closing(findings):
-        for finding in findings:
-            if isinstance(finding, Outcome):
-                found.append(finding)
-                if finding.verdict is until:
-                    break
-    return found
+    """``way`` is one of ``WAYS``, or a filesystem to cut the power under."""
+    if way in FILESYSTEMS:
+        return outcomes(findings(subject, way, scratch, until, states, seed=seed))
+    engine, fault = WAYS[way]
+    if obstacle := engine.obstacle(directory(scratch), 0):
+        pytest.skip(str(obstacle))
+    search = planned(engine, subject, fault, directory(scratch), limited(states), seed)
+    return outcomes(found_by(search, until))
 
 
 def assert_intact(found, at_least):
@@ -64,14 +57,14 @@ def _flushing(flushes):
         yield
 
 
-class _Subject:
+class _Subject(SmallSubject):
     timeout_s = 60.0
 
-    def claim(self, output):
+    def promised(self, output):
         return max(map(int, re.findall(rb"ack (\d+)", output)), default=-1)
 
     def judge(self, directory, output):
-        acked = self.claim(output)
+        acked = self.promised(output)
         # The thousands of flushes of a resumed job that nobody cuts would only take time.
         with warnings.catch_warnings(action="ignore"), _flushing(False):
             try:

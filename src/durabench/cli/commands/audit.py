@@ -20,8 +20,12 @@ def command(
         ),
     ],
     directory: Annotated[
-        str, typer.Argument(metavar="[DIR]", help="The target, in which a scratch folder is made.")
-    ] = ".",
+        str | None,
+        typer.Argument(
+            metavar="[DIR]",
+            help="The storage to ask about. Without it, the program alone is judged.",
+        ),
+    ] = None,
     setup: Annotated[
         str, typer.Option(metavar="CMD", help="Fills {dir} first. What it leaves is flushed.")
     ] = "",
@@ -41,29 +45,23 @@ def command(
 ) -> None:
     """Cut the power under any program, unchanged, and run your check on what is left.
 
-    Exits with 0 if every state passed, 1 if any failed, 2 if a command fails with no cut, and 3 if
-    something went untested.
+    Exits with 0 if it is safe, 1 if any state failed, 2 if a command fails with no cut, and 3 if
+    its safety is unknown.
     """
-    from durabench.cli.progress import bars
-    from durabench.cli.verdicts import report_verdicts
+    from durabench.cli.running import judge_and_exit
     from durabench.records.result_writer import default_result_path
-    from durabench.runs.audit import Audit, audit
+    from durabench.runs.audit import planned_audit
+    from durabench.runs.request import Request
 
-    request = Audit(
-        run=run,
-        check=check,
-        setup=setup,
-        directory=directory,
+    request = Request(
+        directories=[] if directory is None else [directory],
         engine=engine,
         filesystems=filesystems or (),
-        seed=seed or 0,
+        seed=seed,
         budget=budget,
         max_states=max_states,
         timeout=timeout,
         label=label,
     )
     path = out or default_result_path("audit")
-    with bars() as watcher:
-        status = audit(request, path, watcher)
-    report_verdicts(path, junit)
-    raise typer.Exit(status)
+    judge_and_exit(lambda: planned_audit(request, setup, run, check), path, junit)

@@ -40,7 +40,7 @@ def command(
 
     from durabench.report.analysis.checks import check, parse_slowdown
     from durabench.report.analysis.comparison import compare
-    from durabench.report.load.results import Results, load_results, with_one_target
+    from durabench.report.load.results import load_results, with_one_target
     from durabench.report.render.markdown import as_markdown
     from durabench.report.render.outputs import check_outputs, write_outputs
     from durabench.report.render.terminal import rendered
@@ -64,7 +64,7 @@ def command(
     if max_slowdown is not None or fail_on_worse_verdict:
         sections.append(check_section(checked))
     if markdown:
-        check_outputs([markdown], Results(first.sources + second.sources))
+        check_outputs([markdown], [old, new])
         write_outputs({markdown: as_markdown(sections)})
     Console().print(rendered(sections))
     raise typer.Exit(checked.exit_status)

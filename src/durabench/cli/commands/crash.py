@@ -1,5 +1,6 @@
 """``durabench crash``."""
 
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -9,8 +10,12 @@ from durabench.cli import options
 
 def command(
     directory: Annotated[
-        str, typer.Argument(metavar="[DIR]", help="The target, as DIR or NAME=DIR.")
-    ] = ".",
+        str | None,
+        typer.Argument(
+            metavar="[DIR]",
+            help="The storage to ask about, as DIR or NAME=DIR. Without it, the saver alone is judged.",
+        ),
+    ] = None,
     strategies: options.Strategies = None,
     faults: options.Faults = None,
     engine: Annotated[
@@ -31,14 +36,15 @@ def command(
 ) -> None:
     """Crash a strategy, and see what its loader gets back.
 
-    Exits with 0 if every state was intact, 1 if any was not, and 3 if something went untested.
+    Exits with 0 if it is safe, 1 if any state was not intact, and 3 if that is unknown.
     """
-    from durabench.cli.running import carry_out
-    from durabench.cli.verdicts import report_verdicts
-    from durabench.runs.planning import Request, plan_crash
+    from durabench.cli.running import judge_and_exit
+    from durabench.records.result_writer import default_result_path
+    from durabench.runs.planning import plan_crash
+    from durabench.runs.request import Request
 
     request = Request(
-        directories=[directory],
+        directories=[] if directory is None else [directory],
         size=size,
         strategies=strategies or (),
         formats=formats or (),
@@ -52,6 +58,5 @@ def command(
         timeout=timeout,
         label=label,
     )
-    path, status = carry_out(plan_crash(request), out, dry_run)
-    report_verdicts(path, junit)
-    raise typer.Exit(status)
+    path = out or default_result_path("crash")
+    judge_and_exit(lambda: nullcontext(plan_crash(request)), path, junit, dry_run)

@@ -52,14 +52,20 @@ def check(
         Path | None, typer.Option(metavar="FILE", help="Also write a result file, for a report.")
     ] = None,
 ) -> None:
-    """Judge DIR against the log. Exits with 0 if intact, 1 if not, and 3 if nothing was promised."""
+    """Judge DIR against the log.
+
+    Exits with 0 if the checkpoint came back, 1 if it did not, and 3 if nothing was promised or nothing
+    shows that the power was cut. After a writer that finished its --steps, it only checks the set-up.
+    """
     from durabench.commands import plug
-    from durabench.records.verdicts import exit_status
+    from durabench.records.safety import assess
+    from durabench.report.sections.safety import plug_lines
     from durabench.report.wording import printable
 
-    outcome, folder = plug.check(directory, log, strategy, out)
-    steps = f"step {outcome.acked_step} was acknowledged, and step {outcome.loaded_step} came back"
-    typer.echo(printable(f"{outcome.verdict}: {outcome.detail or steps}"))
+    result, folder = plug.check(directory, log, strategy, out)
+    safety = assess([result])
+    for line in plug_lines(safety):
+        typer.echo(printable(line))
     if folder.exists():
         typer.echo(printable(f"{folder} was left as it is. Delete it when you are done."), err=True)
-    raise typer.Exit(exit_status([outcome.verdict]))
+    raise typer.Exit(safety.level.exit_status)

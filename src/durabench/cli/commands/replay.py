@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 _SHOWN_OPERATIONS = 40
+_WIDEST_NAME = 60
 
 
 def command(
@@ -29,8 +30,9 @@ def command(
     state = replay(file, state_id, keep)
     outcome = state.outcome
     shown = state.operations if everything else state.operations[-_SHOWN_OPERATIONS:]
-    hidden = len(state.operations) - len(shown)
-    width = min(max((len(name) for name, _ in state.files), default=0), 60)
+    if hidden := len(state.operations) - len(shown):
+        shown = [f"({hidden} earlier operations: see --all)", *shown]
+    width = min(max((len(name) for name, _ in state.files), default=0), _WIDEST_NAME)
     lines = [
         f"State {outcome.id}: {outcome.verdict}"
         + (f": {outcome.detail}" if outcome.detail else ""),
@@ -38,11 +40,11 @@ def command(
         outcome.point,
         "",
         "Before the fault:",
-        *[f"  ({hidden} earlier operations: see --all)"] * bool(hidden),
         *(f"  {line}" for line in shown),
         "",
         "Files afterwards:",
         *([f"  {name:<{width}}  {what}" for name, what in state.files] or ["  none"]),
-        *["", f"Copied to {keep}"] * bool(keep),
     ]
+    if keep:
+        lines += ["", f"Copied to {keep}"]
     typer.echo("\n".join(map(printable, lines)))

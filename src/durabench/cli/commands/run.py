@@ -57,7 +57,9 @@ def command(
 ) -> None:
     """Time each way of saving, crash it, and write a report."""
     from durabench.cli.running import carry_out
-    from durabench.runs.planning import Request, plan_run
+    from durabench.records.result_writer import default_result_path
+    from durabench.runs.planning import plan_run
+    from durabench.runs.request import Request
     from durabench.system.processes.teams import launched_team
 
     request = Request(
@@ -79,13 +81,14 @@ def command(
         timeout=timeout,
         label=label,
     )
+    path = out or default_result_path("run")
     with launched_team() as team:
-        path, status = carry_out(plan_run(request, team), out, dry_run, team)
-    _report(path)
-    raise typer.Exit(status)
+        carry_out(plan_run(request, team), path, dry_run, team)
+    raise typer.Exit(_report(path))
 
 
-def _report(path: Path) -> None:
+def _report(path: Path) -> int:
+    """Print the summary, write the page, and return the exit status."""
     from rich.console import Console
 
     from durabench.records.result_writer import unused_path
@@ -99,3 +102,4 @@ def _report(path: Path) -> None:
     page = unused_path(path.with_suffix(".html"))
     write_outputs({page: html_page(results)})
     typer.echo(f"\nResults: {path}\nReport:  {page}")
+    return results.safety.status_of_survey

@@ -1,15 +1,23 @@
-"""Which crash states of a trace to try, the likeliest to show a loss first.
+"""Chooses which power cuts of a recorded run to try, and in what order.
 
-Between two cache flushes, the disk may keep any subset of the writes, and any part of each.
+The disk's cache flushes divide its writes into *epochs*. A cut within an epoch leaves every write of the
+earlier epochs, and any subset of that epoch's own, one of which may be torn. So each epoch has two kinds
+of state: the *flushed* disk, with none of its writes, and the *partial* ones.
+
+The flushed disk of an epoch is required, judged against all that was promised before the epoch ended.
+Partial states are a seeded sample. States are ordered by *turn*: each kind of moment gets one state in
+turn 0 before any gets a second in turn 1. Within a turn, the more dangerous moments come first.
 """
 
 import itertools
+import math
 import random
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from durabench.engines.block.log import DiskRequest, Kind
 from durabench.engines.block.trace import BlockTrace, Cut
@@ -18,13 +26,46 @@ from durabench.records.schema import Action
 #: The unit that a drive writes whole.
 BLOCK_BYTES = 4096
 
-#: The calls after which a commit does harm, the likeliest first.
-_DANGER = ("open", "rename", "delete", "resize", "write", "link", "mkdir", "close", "flush", None)
-_CLAIMS_PER_EPOCH = 8
-_ALL_SUBSETS_UP_TO = 4
-_MOST_SUBSETS = 48
+#: The calls after which a journal commit does harm, the most dangerous first. A commit after an open
+#: makes a truncation durable, and one after a rename or a deletion can get ahead of the new data.
+_BY_DANGER = (
+    "open",
+    "rename",
+    "delete",
+    "resize",
+    "write",
+    "link",
+    "mkdir",
+    "close",
+    "flush",
+    None,
+)
+#: A promise made just before a flush is more dangerous than any call, as it may have come too soon.
+_PROMISE_DANGER = -1
+#: An epoch's partial states come this far behind its flushed state, which shows a loss more often.
+_PARTIAL_DELAY_TURNS = 0.5
+#: Moments after the same call on another file come a little later, so that other calls get a turn.
+_OTHER_FILE_DELAY_TURNS = 0.2
+#: An epoch with no call in it lies inside one commit, and mostly recovers as the one beside it does.
+_INSIDE_COMMIT_DELAY_TURNS = 2
 
+#: An epoch is judged against at most this many of the promises made during it, the last among them.
+_PROMISES_PER_EPOCH = 8
+#: An epoch of up to this many writes is tried in every subset, and a longer one in at most so many.
+_ALL_SUBSETS_UP_TO, _MOST_SUBSETS = 4, 48
+#: A thorough sample has a subset for each write and these more. A light one has one for so many writes.
+_EXTRA_SUBSETS, _WRITES_PER_SUBSET = 8, 8
+_THOROUGH_TEARS = 6
+
+_Promised = Callable[[bytes], object]
 _Torn = tuple[int, int, int] | None
+
+
+class PlannedCut(NamedTuple):
+    """A cut, and whether it is needed to cover every acknowledgement and flush."""
+
+    cut: Cut
+    required: bool
 
 
 @dataclass(frozen=True)
@@ -35,7 +76,7 @@ class _Epoch:
     marks: range
 
     def cut(self, kept: int = 0, torn: _Torn = None) -> Cut:
-        """Just before the next flush, when the most has been promised."""
+        """Return a cut just before the next flush, which is when the most has been promised."""
         return Cut(
             requests=self.requests.stop,
             marks=self.marks.stop,
@@ -45,59 +86,78 @@ class _Epoch:
         )
 
 
-def plan(trace: BlockTrace, claim: Callable[[bytes], object], seed: str, quiet: bool) -> list[Cut]:
-    """No two are the same disk under the same claim."""
+def plan(trace: BlockTrace, promised: _Promised, seed: str, quiet: bool) -> list[PlannedCut]:
+    """Return the power cuts to try, the likeliest to fail first.
+
+    Two cuts that leave the same blocks under the same promise count as one. ``quiet`` says that the
+    engine forced no commits during the run.
+    """
     epochs = _epochs(trace)
-    # Only the subject's own flushes delimit a quiet epoch, so its subsets hold the subject's data.
+    # Only the subject's own flushes end a quiet epoch, so its subsets hold the subject's own data.
     thorough = quiet or len(epochs) == 1
-    ranked: list[tuple[float, int, Cut]] = []
+    ranked: list[tuple[float, int, PlannedCut]] = []
     for epoch, turn, danger in _in_turns(trace, epochs):
-        first = turn
-        if quiet and any(trace.marks[index].kind in ("end", "commit") for index in epoch.marks):
-            # What the whole run left unflushed, and then what a commit makes of that.
-            first = epoch.requests.start - len(trace.requests) - 1
-        elif quiet and any(trace.marks[index].kind == "output" for index in epoch.marks):
-            # Something was promised meanwhile, perhaps before the flush that would make it true.
-            danger = -1
-        for older, cut in enumerate(_flushed_states(trace, epoch, claim)):
-            ranked.append((turn + 1 + older if older else first, danger, cut))
+        kinds = {trace.marks[index].kind for index in epoch.marks}
+        first_turn = turn
+        if quiet and kinds & {"end", "commit"}:
+            # The end of the run goes before every turn, in the order of time: first what the run left
+            # unflushed, and then what a commit makes of that.
+            first_turn = epoch.requests.start - len(trace.requests) - 1
+        elif quiet and "output" in kinds:
+            danger = _PROMISE_DANGER
+        latest, *earlier = _flushed_states(trace, epoch, promised)
+        ranked.append((first_turn, danger, PlannedCut(latest, _is_required(trace, epoch))))
+        for age, cut in enumerate(earlier, start=1):
+            ranked.append((turn + 1 + age, danger, PlannedCut(cut, required=False)))
         chance = random.Random(f"{seed} {epoch.requests.start}")
-        for index, cut in enumerate(_partial_states(trace, epoch, chance, thorough)):
-            ranked.append((turn + 0.5 + index, danger, cut))
+        for place, cut in enumerate(_partial_states(trace, epoch, chance, thorough)):
+            ranked.append((turn + _PARTIAL_DELAY_TURNS + place, danger, PlannedCut(cut, False)))
     if last := epochs[-1].requests:
-        # Any other epoch's "all arrived" is the next one's "none arrived".
-        ranked.append((0, len(_DANGER), epochs[-1].cut((1 << len(last)) - 1)))
+        # For any other epoch, all of its writes arriving is the next epoch's flushed state.
+        everything = epochs[-1].cut((1 << len(last)) - 1)
+        ranked.append((0, len(_BY_DANGER), PlannedCut(everything, required=False)))
     return [cut for _, _, cut in sorted(ranked, key=lambda entry: entry[:2])]
 
 
-def _in_turns(trace: BlockTrace, epochs: list[_Epoch]) -> Iterator[tuple[_Epoch, float, int]]:
-    """Each epoch, the latest first, with its turn and the danger of the call that came before it.
+def _is_required(trace: BlockTrace, epoch: _Epoch) -> bool:
+    """An epoch is required unless it lies inside one commit, or between two writes to one file."""
+    marks = [trace.marks[index] for index in epoch.marks if trace.marks[index].kind != "commit"]
+    earlier = (trace.marks[index] for index in reversed(range(epoch.marks.start)))
+    before = next((mark for mark in earlier if mark.kind != "commit"), None)
+    amid_writes = (
+        before is not None
+        and before.action == "write"
+        and {(mark.action, mark.paths) for mark in marks} <= {(before.action, before.paths)}
+    )
+    return bool(epoch.marks) and not amid_writes
 
-    Epochs are grouped by that call and the next, and the groups take turns, so that a small budget
-    sees each kind of moment once before it sees any twice.
+
+def _in_turns(trace: BlockTrace, epochs: list[_Epoch]) -> Iterator[tuple[_Epoch, float, int]]:
+    """Yield each epoch, the latest first, with its turn and the danger of the call before it.
+
+    Epochs are of one kind if they lie between the same two calls, on files whose names differ only in
+    their digits.
     """
-    calls: list[tuple[Action | None, str]] = [(None, "")]
+    last_calls: list[tuple[Action | None, str]] = [(None, "")]
     for mark in trace.marks:
-        unnumbered = re.sub("[0-9]+", "", " ".join(mark.paths))
-        calls.append((mark.action, unnumbered) if mark.kind in ("call", "end") else calls[-1])
+        call = mark.action, re.sub("[0-9]+", "", " ".join(mark.paths))
+        last_calls.append(call if mark.kind in ("call", "end") else last_calls[-1])
     turns: Counter[object] = Counter()
-    groups: defaultdict[Action | None, dict[object, int]] = defaultdict(dict)
+    kinds_after: defaultdict[Action | None, dict[object, int]] = defaultdict(dict)
     for epoch in reversed(epochs):
-        action, paths = calls[epoch.marks.start]
-        group = (action, paths, calls[epoch.marks.stop][0], bool(epoch.marks))
+        action, paths = last_calls[epoch.marks.start]
+        kind = (action, paths, last_calls[epoch.marks.stop][0], bool(epoch.marks))
+        delay_turns: float = _INSIDE_COMMIT_DELAY_TURNS
         if epoch.marks:
-            siblings = groups[action]
-            turn = turns[group] + 0.2 * siblings.setdefault(group, len(siblings))
-        else:
-            # It lies inside one commit, and mostly recovers to the files of the epoch beside it.
-            turn = turns[group] + 2
-        turns[group] += 1
-        yield epoch, turn, _DANGER.index(action)
+            kinds = kinds_after[action]
+            delay_turns = _OTHER_FILE_DELAY_TURNS * kinds.setdefault(kind, len(kinds))
+        yield epoch, turns[kind] + delay_turns, _BY_DANGER.index(action)
+        turns[kind] += 1
 
 
 def _epochs(trace: BlockTrace) -> list[_Epoch]:
-    """A flush with no write before it changes nothing, and starts no epoch."""
-    dates = [mark.requests for mark in trace.marks]
+    """Split the run at its flushes. A flush with no write before it changes nothing, and is skipped."""
+    requests_before = [mark.requests for mark in trace.marks]
     flushes = [
         index
         for index in range(trace.start, len(trace.requests))
@@ -107,33 +167,37 @@ def _epochs(trace: BlockTrace) -> list[_Epoch]:
     start, first_mark = trace.start, 0
     for stop in (*flushes, len(trace.requests)):
         if stop > start or stop == len(trace.requests):
-            last_mark = bisect_right(dates, stop)
+            last_mark = bisect_right(requests_before, stop)
             epochs.append(_Epoch(range(start, stop), range(first_mark, last_mark)))
-            first_mark = bisect_left(dates, stop + 1)
+            first_mark = bisect_left(requests_before, stop + 1)
         start = stop + 1
     return epochs
 
 
-def _flushed_states(
-    trace: BlockTrace, epoch: _Epoch, claim: Callable[[bytes], object]
-) -> Iterator[Cut]:
-    """The flushed disk alone, from the moment of each claim made meanwhile, the last first."""
+def _flushed_states(trace: BlockTrace, epoch: _Epoch, promised: _Promised) -> Iterator[Cut]:
+    """Yield the epoch's flushed disk at the moment of each promise made during it, the last first."""
     moments = [index + 1 for index in epoch.marks if trace.marks[index].kind == "output"]
-    if len(moments) > 4 * _CLAIMS_PER_EPOCH:
-        moments = moments[:: -(len(moments) // (2 * _CLAIMS_PER_EPOCH))][::-1]
-    runs = itertools.groupby(
-        [epoch.marks.start, *moments], key=lambda marks: claim(trace.output_after(marks))
+    # Reading a promise reads all the output so far, so a talkative program's moments are thinned first.
+    moments = _spread(moments[::-1], 4 * _PROMISES_PER_EPOCH)[::-1]
+    same_promise = itertools.groupby(
+        [epoch.marks.start, *moments], key=lambda marks: promised(trace.output_after(marks))
     )
-    firsts = [next(run) for _, run in runs][::-1]
-    for marks in firsts[:: -(-len(firsts) // _CLAIMS_PER_EPOCH)]:
+    new_promises = [next(group) for _, group in same_promise]
+    for marks in _spread(new_promises[::-1], _PROMISES_PER_EPOCH):
         flushed = epoch.requests.start
         requests = max(flushed, trace.marks[marks - 1].requests if marks else 0)
         yield Cut(requests=requests, marks=marks, flushed=flushed)
 
 
+def _spread(items: list[int], most: int) -> list[int]:
+    """Return at most so many of the items, evenly spaced, beginning with the first."""
+    return items[:: max(1, math.ceil(len(items) / most))]
+
+
 def _partial_states(
     trace: BlockTrace, epoch: _Epoch, chance: random.Random, thorough: bool
 ) -> Iterator[Cut]:
+    """Yield subsets of the epoch's writes and torn writes, in alternation."""
     count = len(epoch.requests)
     masks = _subsets(count, chance, thorough)
     tears = _tears(trace.requests, epoch.requests, chance, thorough)
@@ -145,7 +209,10 @@ def _partial_states(
 
 
 def _subsets(count: int, chance: random.Random, thorough: bool) -> list[int]:
-    """Neither none nor all. Losing one write alone is what shows a missing barrier."""
+    """Return bit masks in which some of ``count`` writes arrive, and some do not.
+
+    The loss of a single write comes first, because that is what shows a missing barrier.
+    """
     everything = (1 << count) - 1
     if count < 2:
         return []
@@ -153,15 +220,19 @@ def _subsets(count: int, chance: random.Random, thorough: bool) -> list[int]:
         return sorted(range(1, everything), key=lambda mask: -mask.bit_count())
     masks = []
     for index in chance.sample(range(count), min(count, _MOST_SUBSETS)):
-        masks += [everything ^ 1 << index, chance.getrandbits(count), (1 << index) - 1, 1 << index]
-    wanted = min(_MOST_SUBSETS, 8 + count) if thorough else 1 + count // 8
+        alone = 1 << index
+        all_others, all_earlier = everything ^ alone, alone - 1
+        masks += [all_others, chance.getrandbits(count), all_earlier, alone]
+    wanted = 1 + count // _WRITES_PER_SUBSET
+    if thorough:
+        wanted = min(_MOST_SUBSETS, _EXTRA_SUBSETS + count)
     return [mask for mask in dict.fromkeys(masks) if 0 < mask < everything][:wanted]
 
 
 def _tears(
     requests: list[DiskRequest], indices: range, chance: random.Random, thorough: bool
 ) -> list[_Torn]:
-    """The end, the start or one block is missing from a write. Longer writes are likelier torn."""
+    """Return writes that lack their end, their start or one block. Longer writes are torn more often."""
     inner = {
         index: edges
         for index in indices
@@ -171,15 +242,16 @@ def _tears(
         return []
     tears: list[_Torn] = []
     weights = [len(edges) for edges in inner.values()]
-    for index in chance.choices(list(inner), weights, k=6 if thorough else 1):
+    for index in chance.choices(list(inner), weights, k=_THOROUGH_TEARS if thorough else 1):
         length, edge = requests[index].end - requests[index].start, chance.choice(inner[index])
         shapes = ((edge, length), (0, edge), (edge, min(length, edge + BLOCK_BYTES)))
-        tears.append((index, *(shapes[len(tears) % 3] if thorough else chance.choice(shapes))))
+        shape = shapes[len(tears) % len(shapes)] if thorough else chance.choice(shapes)
+        tears.append((index, *shape))
     return list(dict.fromkeys(tears))
 
 
 def _inner_edges(request: DiskRequest) -> range:
-    """Where a block of the disk begins inside the write, counted from the write's start."""
+    """Return where a block of the disk begins inside the write, counted from the write's start."""
     return range(
         BLOCK_BYTES - request.start % BLOCK_BYTES, request.end - request.start, BLOCK_BYTES
     )

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from durabench.engines.block import fuse
-from durabench.engines.block.extents import ExtentMap
 from durabench.engines.block.recorder import DiskContents, Recorder
+from durabench.engines.extents import ExtentMap
 from durabench.records.errors import UntestableError
 from durabench.storage.filesystems import FilesystemSpec, make_filesystem
 from durabench.system.linux import loops, mounts

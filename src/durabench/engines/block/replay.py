@@ -7,24 +7,22 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from durabench.engines.block.disk import DIRECTORY, attached_disk
-from durabench.engines.block.engine import check_available
 from durabench.engines.block.log import read_log, replayed
+from durabench.engines.block.needs import check_available
 from durabench.engines.block.recorder import DiskContents, recorder
-from durabench.engines.block.recordings import BASE, VERSION, Manifest, Reference, manifest_path
-from durabench.engines.block.search import ALWAYS_KEPT_BYTES
+from durabench.engines.block.stored import BASE, VERSION, Locator, Manifest, manifest_path
 from durabench.engines.block.trace import BASE_LOG, BlockTrace
+from durabench.engines.engine import Rebuilt
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.schema import Outcome
-from durabench.records.sizes import format_size
 from durabench.storage.filesystems import parse_filesystem
-from durabench.subjects.subject import Rebuilt
 from durabench.system.linux.mounts import MountError
 from durabench.system.scratch.folders import remove_tree
 
 
 @contextmanager
 def rebuilt(outcome: Outcome, recordings: Path, scratch: Path) -> Iterator[Rebuilt]:
-    """A state that left no directory, or no filesystem, is an empty one, and says so."""
+    """Mount the state. If it left no directory or no filesystem, it is shown as empty."""
     with ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="block-", dir=scratch)).resolve()
         stack.callback(remove_tree, folder)
@@ -65,32 +63,23 @@ def _read(
     outcome: Outcome, recordings: Path, folder: Path
 ) -> tuple[Manifest, DiskContents, list[str]]:
     try:
-        reference = Reference.model_validate(outcome.replay)
-        kept, cut = recordings / reference.recording, reference.cut
-        manifest = Manifest.model_validate_json(
-            manifest_path(kept, reference.schedule).read_bytes()
-        )
-        logs = (kept / BASE, kept / reference.schedule)
+        locator = Locator.model_validate(outcome.replay)
+        kept, cut = recordings / locator.recording, locator.cut
+        manifest = Manifest.model_validate_json(manifest_path(kept, locator.schedule).read_bytes())
+        logs = (kept / BASE, kept / locator.schedule)
         trace = BlockTrace(read_log(logs[1]), manifest.marks, manifest.start)
         in_order = cut.flushed <= cut.requests <= len(trace.requests)
         if not in_order or any(index >= cut.requests for index in cut.arrived()):
             raise ValueError("the cut lies outside the recording")
         extents = trace.disk(replayed(read_log(logs[0]), BASE_LOG), cut)
     except FileNotFoundError:
-        raise BadInputError(_not_kept(outcome, recordings)) from None
+        raise BadInputError(
+            f"The recording of state {outcome.id} is not in {recordings.name}. Keep that folder "
+            "beside the result file. A large recording is kept only if one of its states was unsafe."
+        ) from None
     except (OSError, ValueError, struct.error):
         raise BadInputError(
             f"The recording of state {outcome.id} is damaged, or newer than format {VERSION}. "
             "Upgrade durabench, or run the test again."
         ) from None
     return manifest, DiskContents(extents, logs, folder / "overlay", False), trace.operations(cut)
-
-
-def _not_kept(outcome: Outcome, recordings: Path) -> str:
-    missing = f"The recording of state {outcome.id} is not in {recordings.name}."
-    if outcome.verdict.unsafe:
-        return f"{missing} Keep that folder beside the result file, or run the test again."
-    return (
-        f"{missing} A trial that wrote over {format_size(ALWAYS_KEPT_BYTES)} is kept only if one of "
-        "its states was unsafe. Run the test again at a smaller size."
-    )

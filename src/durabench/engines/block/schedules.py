@@ -16,6 +16,7 @@ from typing import Literal
 from durabench.engines.block.disk import DIRECTORY, NEIGHBOUR, Disk
 from durabench.engines.block.log import read_log
 from durabench.engines.block.trace import BlockTrace, Mark
+from durabench.engines.budget import Share
 from durabench.records.errors import UntestableError
 from durabench.records.names import quoted
 from durabench.subjects.subject import Subject
@@ -49,15 +50,16 @@ class Schedule:
     name: str
     #: What the filesystem is forced to do before each of the subject's calls.
     force: Force | None
-    #: Its share of the search's budget, and how many states it gets even if the time has run out.
-    weight: int
-    least_states: int
+    #: Its part of what the earlier schedules have left of a budget.
+    share: Share
+    #: Whether a pass needs its states. Without either of the first two, an unsafe save can look safe.
+    required: bool
 
 
 SCHEDULES = (
-    Schedule("quiet", None, weight=3, least_states=3),
-    Schedule("commits", COMMIT, weight=4, least_states=3),
-    Schedule("write-back", WRITE_BACK, weight=2, least_states=0),
+    Schedule("quiet", None, Share(required=1 / 2, optional=1 / 3), required=True),
+    Schedule("commits", COMMIT, Share(optional=2 / 3), required=True),
+    Schedule("write-back", WRITE_BACK, Share(), required=False),
 )
 
 

@@ -1,86 +1,166 @@
 """Fails each write, flush, close and rename of the real writer in turn, with ENOSPC and with EIO.
 
-Loses: the call's effect; and after a failed flush or close, all that the file had not yet flushed.
-Leaves out: errors on opening, deleting and reading.
-
-A few states fill the disk as it really fills: one write is cut short, and all later ones of that save fail.
+The failed call has no effect, and a failed flush or close also loses all that the file had not yet
+flushed. A few states fill the disk as it really fills: one write is cut short, and all later writes of
+that save fail. Errors on opening, deleting and reading are left out.
 """
 
 import errno
 import resource
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from durabench.engines.digests import tree_digest
-from durabench.engines.live.attempt import (
-    Attempt,
-    PausedCall,
-    attempt,
-    judged,
-    trial,
-    within_budget,
-    worsened,
-)
+from durabench.engines.engine import PlannedState, Recording
+from durabench.engines.live.attempt import Attempt, PausedCall, attempt
 from durabench.engines.live.flushed_copies import FlushedCopies
-from durabench.engines.live.points import likeliest_first
-from durabench.engines.live.replay import Keeper
+from durabench.engines.live.points import first_of_each_step, likeliest_first, within_saves
+from durabench.engines.live.states import state_of, undisturbed_state
 from durabench.records.errors import UntestableError
-from durabench.records.schema import Outcome
-from durabench.records.verdicts import Fault
-from durabench.subjects.judge import without_path
-from durabench.subjects.subject import Findings, Judgement, Search
+from durabench.records.verdicts import Reason
+from durabench.subjects.judge import CrashState
+from durabench.subjects.subject import Subject
+from durabench.system.processes.children import ChildRaisedError
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.calls import FileCall
 
 _FAILED_ACTIONS = ("write", "resize", "flush", "close", "rename")
+#: One error at each of these is required. So is one at each step's first write.
+_REQUIRED_ACTIONS = ("flush", "close", "rename")
 _ERRORS = (errno.ENOSPC, errno.EIO)
+#: The full disks are tried early, after this many single errors.
+_ERRORS_BEFORE_FULL_DISK = 2
+#: Threads may take another course in any one run, so a call that was missed gets a second try.
+_TRIES = 2
 _BLOCK_BYTES = 4096
+_MISSED = "The writer ended without making the call that was to fail."
 
-_Known = dict[object, Judgement]
+
+@dataclass(frozen=True)
+class _PlannedError:
+    """One call to fail, as it was seen in the rehearsal."""
+
+    at: PausedCall
+    error_number: int
+    required: bool
+    #: The disk stays full for the rest of the save.
+    lasting: bool = False
 
 
-def every_error(search: Search) -> Findings:
-    rehearsal = attempt(search, Attempt.run_to_end)
-    stops = [s for s in rehearsal.passed if s.call.action in _FAILED_ACTIONS and s.place.step]
-    if not stops:
+def every_error(subject: Subject, scratch: Path, seed: int) -> Recording:
+    rehearsal = attempt(subject, scratch, Attempt.run_to_end)
+    calls = [c for c in rehearsal.passed if c.call.action in _FAILED_ACTIONS and c.step]
+    if not calls:
         raise UntestableError(
             "The writer made no write, flush, close or rename under its directory.",
             "Save into the directory given to __init__.",
         )
-    ordered = likeliest_first(stops, search.seed)
-    # Every call with one error, taking turns, before any call with the other.
-    plans = [
-        _Plan(stop, _ERRORS[(n + turn) % 2]) for turn in (0, 1) for n, stop in enumerate(ordered)
+    certain = within_saves(calls)
+    writes = [paused for paused in certain if paused.call.action == "write"]
+    required = {paused.id for paused in certain if paused.call.action in _REQUIRED_ACTIONS}
+    required |= {paused.id for paused in first_of_each_step(writes)}
+    # Every call gets one of the two errors, in alternation, before any call gets the other.
+    errors = [
+        _PlannedError(paused, _ERRORS[(n + turn) % 2], turn == 0 and paused.id in required)
+        for turn in (0, 1)
+        for n, paused in enumerate(likeliest_first(calls, seed))
     ]
-    for n, stop in enumerate(_fillings(stops)):
-        plans.insert(2 + 3 * n, _Plan(stop, errno.ENOSPC, lasting=True))
-    keeper = Keeper(search)
-    known: _Known = {}
-    tried = 0
-    for plan in within_budget(search, plans, len(plans)):
-        if outcome := _try(search, plan, keeper, known):
-            tried += 1
-            yield outcome
-    yield trial(search, Fault.IO_ERROR, rehearsal, tried, len(plans))
+    errors[_ERRORS_BEFORE_FULL_DISK:_ERRORS_BEFORE_FULL_DISK] = [
+        _PlannedError(paused, errno.ENOSPC, required=True, lasting=True)
+        for paused in _disk_full_points(writes)
+    ]
+    states = [PlannedState(partial(_failed, subject, scratch, e), e.required) for e in errors]
+    return Recording.of(states, rehearsal.timeline.events)
 
 
-@dataclass(frozen=True)
-class _Plan:
-    stop: PausedCall
-    error_number: int
-    lasting: bool = False
+def _disk_full_points(writes: list[PausedCall]) -> list[PausedCall]:
+    """Return the last save's longest write, and its last, after which no call would tell of it."""
+    last_save = [paused for paused in writes if paused.step == writes[-1].step]
+    longest = sorted(last_save, key=lambda paused: paused.call.size_bytes or 0)[-1:]
+    return list({paused.id: paused for paused in longest + last_save[-1:]}.values())
 
 
-def _fillings(stops: list[PausedCall]) -> list[PausedCall]:
-    """The last save's longest write, and its last: after that, no other call would tell of it."""
-    writes = [s for s in stops if (s.place.step, s.call.action) == (stops[-1].place.step, "write")]
-    longest = sorted(writes, key=lambda stop: stop.call.size_bytes or 0)[-1:]
-    return list(dict.fromkeys(longest + writes[-1:]))
+@contextmanager
+def _failed(subject: Subject, scratch: Path, error: _PlannedError) -> Iterator[CrashState]:
+    for _ in range(_TRIES):
+        injection = _Injection(error, scratch / "copies")
+        run = attempt(subject, scratch, injection.strike)
+        if run.point:
+            yield injection.state(run)
+            return
+    yield undisturbed_state(run, _MISSED)
+
+
+class _Injection:
+    """Makes one planned error happen in one run, with all the damage that a real one could do."""
+
+    def __init__(self, error: _PlannedError, copies: Path) -> None:
+        self._error = error
+        #: A folder for copies of the files as last flushed, and of the directory before the save.
+        self._copies = copies
+        self._step, self._position = error.at.step, 0
+        #: A directory's flush was failed, and no later flush of it has made up for that.
+        self._names_unflushed = False
+        remove_tree(copies)
+        copies.mkdir()
+
+    def strike(self, run: Attempt) -> None:
+        flushed = FlushedCopies(run.directory, self._copies / "flushed")
+        for paused in run.calls():
+            call = paused.call
+            if run.point and paused.step > self._step:
+                return  # The next save would cover up the damage.
+            on_directory = call.action == "flush" and (run.directory / call.paths[0]).is_dir()
+            if paused.step == self._step or paused.id == self._error.at.id:
+                self._copy_directory_once(run)
+            if paused.id == self._error.at.id:
+                if call.action in ("flush", "close"):
+                    flushed.discard(call)
+                self._names_unflushed = on_directory
+                self._inject(run, paused)
+            elif run.point and self._error.lasting and call.action == "write":
+                run.release(paused, self._error.error_number)
+            else:
+                if on_directory and call.paths == self._error.at.call.paths:
+                    self._names_unflushed = False
+                flushed.before(call)
+                run.release(paused)
+
+    def state(self, run: Attempt) -> CrashState:
+        reason, trouble, failure = None, "", run.writer.failure
+        if failure and not isinstance(failure, ChildRaisedError):
+            reason = Reason.WRITER_FAILED
+            trouble = f"the caller never heard of the error: the writer {failure}"
+        if run.progress.acked_step >= self._step:
+            if self._names_unflushed:
+                # The failed flush was to keep this save's changes of name, so they are taken back.
+                remove_tree(run.directory)
+                shutil.copytree(self._copies / "start", run.directory, symlinks=True)
+            if reason is None:
+                reason, trouble = Reason.HID_ERROR, "it hid the error and acknowledged the step"
+        return replace(state_of(run, reason, trouble), position=self._position)
+
+    def _inject(self, run: Attempt, paused: PausedCall) -> None:
+        error = self._error
+        run.point = f"{errno.errorcode[error.error_number]} at {paused}"
+        cut_short = error.lasting and _cut_short(paused.call)
+        if cut_short:
+            run.point += ", which was cut short"
+        if error.lasting:
+            run.point += ", and at all later writes"
+        run.release(paused, 0 if cut_short else error.error_number)
+        self._step, self._position = paused.step, len(run.passed)
+
+    def _copy_directory_once(self, run: Attempt) -> None:
+        if self._error.at.call.action == "flush" and not (self._copies / "start").exists():
+            shutil.copytree(run.directory, self._copies / "start", symlinks=True)
 
 
 def _cut_short(call: FileCall) -> bool:
-    """Has the kernel stop this write halfway, by a limit on the size of its process's files."""
+    """Have the kernel stop this write halfway, through a limit on the size of its process's files."""
     start_bytes, half_bytes = call.offset_bytes, (call.size_bytes or 0) // 2
     if start_bytes is None or not half_bytes:
         return False
@@ -91,84 +171,3 @@ def _cut_short(call: FileCall) -> bool:
     except OSError:
         return False
     return True
-
-
-@dataclass
-class _Injection:
-    plan: _Plan
-    side: Path
-    position: int | None = None
-    #: A directory's flush was failed, and not made good by another.
-    entries_unflushed: bool = False
-
-    def strike(self, run: Attempt) -> None:
-        flushed = FlushedCopies(run.directory, self.side / "flushed")
-        step = self.plan.stop.place.step
-        for stop in run.stops():
-            if self.position is not None and run.progress.begun_step > step:
-                return  # The next save would paper over the damage.
-            call = stop.call
-            on_directory = call.action == "flush" and (run.directory / call.paths[0]).is_dir()
-            if stop.place.step == step and self.plan.stop.call.action == "flush":
-                self._keep_start(run)
-            if stop.place == self.plan.stop.place:
-                if call.action in ("flush", "close"):
-                    flushed.discard(call)
-                self.entries_unflushed = on_directory
-                run.point = f"{errno.errorcode[self.plan.error_number]} at {stop}"
-                short = self.plan.lasting and _cut_short(call)
-                run.point += (
-                    ", which was cut short" * short
-                    + ", and at all later writes" * self.plan.lasting
-                )
-                run.release(stop, 0 if short else self.plan.error_number)
-                self.position = len(run.passed)
-                continue
-            if self.plan.lasting and self.position is not None and call.action == "write":
-                run.release(stop, self.plan.error_number)
-                continue
-            if on_directory and call.paths == self.plan.stop.call.paths:
-                self.entries_unflushed = False
-            flushed.before(call)
-            run.release(stop)
-
-    def _keep_start(self, run: Attempt) -> None:
-        if not (self.side / "start").exists():
-            shutil.copytree(run.directory, self.side / "start", symlinks=True)
-
-    def undo_entries(self, run: Attempt) -> None:
-        """What a directory had not flushed is this save's new names."""
-        remove_tree(run.directory)
-        shutil.copytree(self.side / "start", run.directory, symlinks=True)
-
-
-def _try(search: Search, plan: _Plan, keeper: Keeper, known: _Known) -> Outcome | None:
-    """``None`` if this run never made that call."""
-    injection = _Injection(plan, search.scratch / "side")
-    remove_tree(injection.side)
-    injection.side.mkdir()
-    run = attempt(search, injection.strike)
-    if injection.position is None:
-        return None
-    hidden = run.progress.acked_step >= plan.stop.place.step
-    if hidden and injection.entries_unflushed:
-        injection.undo_entries(run)
-    keeper.look(run)
-    # ENOSPC and EIO at one call mostly leave the same files, though at other times of day.
-    digest = tree_digest(run.directory, times=False)
-    state = (plan.stop.place, run.progress, digest)
-    if digest is None or state not in known:
-        known[state] = judged(search, run, failure_is_expected=True)
-    judgement = _explained(known[state], run, hidden)
-    return keeper.outcome(Fault.IO_ERROR, judgement, run.point, injection.position)
-
-
-def _explained(judgement: Judgement, run: Attempt, hidden: bool) -> Judgement:
-    if hidden and judgement.verdict.unsafe:
-        detail = f"it hid the error and acknowledged the step; {judgement.detail}"
-        return replace(judgement, detail=detail)
-    failure = run.gate.failure
-    if failure and not str(failure).startswith("raised"):
-        trouble = f"the caller never heard of the error: the writer {failure}"
-        return worsened(judgement, without_path(trouble, run.directory))
-    return judgement

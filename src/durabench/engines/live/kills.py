@@ -1,116 +1,152 @@
 """A real SIGKILL of the real writer, at chosen points of its progress.
 
-Loses: whatever the process held, and every call that it had yet to make.
-Leaves out: the page cache, which outlives a kill. So a kill says nothing about fsync.
+A kill loses whatever the process held, and every call that it had yet to make. The page cache outlives
+it, so a kill says nothing about fsync.
 """
 
 import os
 import random
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from durabench.engines.live.attempt import Attempt, CallId, attempt, judged, trial, within_budget
-from durabench.engines.live.points import likeliest_first
-from durabench.engines.live.replay import Keeper
-from durabench.records.schema import Outcome
-from durabench.records.verdicts import Fault
-from durabench.subjects.subject import Findings, Search
+from durabench.engines.engine import PlannedState, Recording
+from durabench.engines.live.attempt import Attempt, CallId, Strike, attempt
+from durabench.engines.live.points import first_of_each_step, likeliest_first, within_saves
+from durabench.engines.live.states import state_of, undisturbed_state
+from durabench.subjects.judge import CrashState
+from durabench.subjects.subject import Subject
 
+#: A kill before each of these is required. So is one at each step's first call, which follows an
+#: acknowledgement.
+_REQUIRED_ACTIONS = ("flush", "rename", "link", "mkdir", "delete")
 _KILLS_IN_WRITES = 2
+#: Kills in mid-write fall within this part of a save, clear of its two ends.
+_EARLIEST_SHARE, _LATEST_SHARE = 0.05, 0.85
 _POLL_S = 0.001
+_SECTOR_BYTES = 512
+_MISSED = "The writer ended without reaching the point at which it was to be killed."
 
 
-def every_kill(search: Search) -> Findings:
-    """Before each call, in the middle of writing, and after the last save."""
-    rehearsal = attempt(search, Attempt.run_to_end)
-    last_step = rehearsal.progress.begun_step
-    first, *later = (
-        partial(_in_writes, step=last_step, share=share, size_bytes=search.cell.size_bytes)
-        for share in _shares(_KILLS_IN_WRITES, search.seed)
+def every_kill(subject: Subject, scratch: Path, seed: int) -> Recording:
+    """Plan a kill in the middle of writing, after the last save, and before each call."""
+    rehearsal = attempt(subject, scratch, Attempt.run_to_end)
+    calls = within_saves(rehearsal.passed)
+    required = {paused.id for paused in calls if paused.call.action in _REQUIRED_ACTIONS}
+    required |= {paused.id for paused in first_of_each_step(calls)}
+
+    def kill(strikes: list[Strike], required: bool) -> PlannedState:
+        return PlannedState(partial(_killed, subject, scratch, strikes), required)
+
+    first, *later = _mid_write_strikes(
+        subject, rehearsal.progress.begun_step, _KILLS_IN_WRITES, seed
     )
-    calls = [
-        partial(_before, place=s.place) for s in likeliest_first(rehearsal.passed, search.seed)
-    ]
-    strikes: list[Callable[[Attempt], None]] = [first, Attempt.run_to_end, *calls, *later]
-    keeper = Keeper(search)
-    tried = 0
-    for strike in within_budget(search, strikes, len(strikes)):
-        yield _outcome(search, attempt(search, strike), keeper)
-        tried += 1
-    yield trial(search, Fault.KILL, rehearsal, tried, len(strikes))
+    states = [kill(first, True), PlannedState(partial(_killed_at_end, subject, scratch), True)]
+    for paused in likeliest_first(rehearsal.passed, seed):
+        strike = partial(_before, wanted=paused.id)
+        # Threads may take another course in any one run, so a miss gets a second try.
+        states.append(kill([strike, strike], paused.id in required))
+    states += [kill(strikes, False) for strikes in later]
+    return Recording.of(states, rehearsal.timeline.events)
 
 
-def sampled_kills(search: Search, count: int, step: int) -> Findings:
-    """A few kills spread over the writing of one step, for banks too large to rehearse."""
-    keeper = Keeper(search)
-    runs = []
-    for share in within_budget(search, _shares(count, search.seed), count):
-        strike = partial(_in_writes, step=step, share=share, size_bytes=search.cell.size_bytes)
-        runs.append(attempt(search, strike, needs_gate=False))
-        yield _outcome(search, runs[-1], keeper)
-    if runs:
-        furthest = max(runs, key=lambda run: len(run.passed))
-        yield trial(search, Fault.KILL, furthest, len(runs), count)
+def sampled_kills(subject: Subject, scratch: Path, seed: int, count: int) -> Recording:
+    """Plan a few kills spread over the writing of step 1, for a bank too large to rehearse."""
+
+    @contextmanager
+    def open_state(strikes: list[Strike]) -> Iterator[CrashState]:
+        run = _first_to_strike(subject, scratch, strikes, must_pause=False)
+        recording.events = max(recording.events, run.timeline.events, key=len)
+        yield _state(run)
+
+    kills = _mid_write_strikes(subject, 1, count, seed)
+    recording = Recording.of([PlannedState(partial(open_state, kill), True) for kill in kills], [])
+    return recording
 
 
-def _shares(count: int, seed: int) -> list[float]:
-    """One from each equal stretch of the save, clear of its two ends."""
-    chance = random.Random(seed)
-    return [0.05 + 0.8 * (n + chance.random()) / count for n in range(count)]
+@contextmanager
+def _killed(subject: Subject, scratch: Path, strikes: list[Strike]) -> Iterator[CrashState]:
+    yield _state(_first_to_strike(subject, scratch, strikes, must_pause=True))
 
 
-def _outcome(search: Search, run: Attempt, keeper: Keeper) -> Outcome:
-    struck = bool(run.point)
-    run.point = run.point or f"after step {run.progress.acked_step} was acknowledged"
-    keeper.look(run)
-    judgement = judged(search, run, failure_is_expected=struck)
-    return keeper.outcome(Fault.KILL, judgement, run.point, len(run.passed))
+@contextmanager
+def _killed_at_end(subject: Subject, scratch: Path) -> Iterator[CrashState]:
+    run = attempt(subject, scratch, Attempt.run_to_end)
+    run.point = f"after step {run.progress.acked_step} was acknowledged"
+    yield undisturbed_state(run)
 
 
-def _before(run: Attempt, place: CallId) -> None:
-    for stop in run.stops():
-        if stop.place == place:
-            run.point = f"before {stop}"
-            if place.rank is not None:
+def _first_to_strike(
+    subject: Subject, scratch: Path, strikes: list[Strike], must_pause: bool
+) -> Attempt:
+    for strike in strikes:
+        run = attempt(subject, scratch, strike, must_pause)
+        if run.point or run.writer.failure:
+            break
+    return run
+
+
+def _state(run: Attempt) -> CrashState:
+    return state_of(run) if run.point else undisturbed_state(run, _MISSED)
+
+
+def _before(run: Attempt, wanted: CallId) -> None:
+    for paused in run.calls():
+        if paused.id == wanted:
+            run.point = f"before {paused}"
+            if wanted.rank is not None:
                 run.point += ", which alone was killed"
-                run.kill_rank(stop)
+                run.kill_rank(paused)
             return
-        run.release(stop)
+        run.release(paused)
+
+
+def _mid_write_strikes(subject: Subject, step: int, count: int, seed: int) -> list[list[Strike]]:
+    """Return one kill in each equal stretch of a save, each with a strike to fall back on.
+
+    A saver that compresses may never write the chosen share of the bank's size. It is then killed at
+    its first bytes.
+    """
+    chance = random.Random(seed)
+    stretch = (_LATEST_SHARE - _EARLIEST_SHARE) / count
+    shares = [_EARLIEST_SHARE + stretch * (n + chance.random()) for n in range(count)]
+    strike = partial(_in_writes, step=step, size_bytes=max(subject.size_bytes, 1))
+    return [[partial(strike, share=share), partial(strike, share=0)] for share in shares]
 
 
 def _in_writes(run: Attempt, step: int, share: float, size_bytes: int) -> None:
-    """Watches the files grow, which sees into one long write, and needs no gate."""
+    """Strike once the files have grown by ``share`` of the bank, even inside one long write."""
     before = _files(run.directory)
-    # Preallocation makes a file look written, so from then on only bytes asked for can count.
+    # Preallocation makes a file look written, so from then on only the bytes asked for can count.
     preallocated, asked_bytes = False, 0
-    while not run.gate.finished:
-        stop = run.poll(_POLL_S)
-        action = stop.call.action if stop else None
+    while not run.writer.finished:
+        paused = run.poll(_POLL_S)
+        action = paused.call.action if paused else None
         if run.progress.begun_step < step:
             before = _files(run.directory)
         elif run.progress.acked_step < step:
             written_bytes = sum(size for _, _, size in _files(run.directory) - before)
             if preallocated and action not in ("flush", "close", "rename"):
                 written_bytes = min(written_bytes, asked_bytes)
-            if written_bytes >= share * size_bytes:
+            if written_bytes >= max(share * size_bytes, 1):
                 run.point = f"with {min(written_bytes / size_bytes, 1):.0%} of step {step} written"
                 return
             preallocated |= action == "resize"
-            if stop and action == "write":
-                asked_bytes += stop.call.size_bytes or size_bytes
-        if stop:
-            run.release(stop)
+            if paused and action == "write":
+                asked_bytes += paused.call.size_bytes or size_bytes
+        if paused:
+            run.release(paused)
 
 
 def _files(directory: Path) -> set[tuple[int, int, int]]:
-    """Each file's inode, time of change and bytes stored."""
+    """Return each file's inode, time of change and bytes stored."""
     files = set()
     for parent, _, names in os.walk(directory):
         for name in names:
             with suppress(FileNotFoundError):
                 status = os.lstat(os.path.join(parent, name))
-                stored_bytes = min(status.st_size, status.st_blocks * 512 or status.st_size)
-                files.add((status.st_ino, status.st_mtime_ns, stored_bytes))
+                # Some filesystems report no blocks at all.
+                allocated_bytes = status.st_blocks * _SECTOR_BYTES or status.st_size
+                files.add((status.st_ino, status.st_mtime_ns, min(status.st_size, allocated_bytes)))
     return files

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from durabench.engines.extents import Extent, ExtentMap
-from durabench.engines.model.states import Item
+from durabench.engines.model.states import TreeEntry
 from durabench.engines.model.trace import DIRECTORY_NAME, PERMISSION_BITS
 from durabench.engines.model.trace_builder import printable
 from durabench.records.sizes import MIB
@@ -19,7 +19,7 @@ _CHUNK_BYTES = MIB
 _IS_KIND = {"file": stat.S_ISREG, "directory": stat.S_ISDIR, "symlink": stat.S_ISLNK}
 
 
-def build(items: list[Item], data: BinaryIO, root: Path) -> None:
+def build(items: list[TreeEntry], data: BinaryIO, root: Path) -> None:
     """Write the items to disk at ``root``, which must not exist. ``data`` holds their bytes.
 
     Every path is created inside a directory that this function made, so no symlink is followed.
@@ -48,7 +48,7 @@ def build(items: list[Item], data: BinaryIO, root: Path) -> None:
             os.chmod(path, item.mode)
 
 
-def difference(items: list[Item], data: BinaryIO, root: Path) -> str | None:
+def difference(items: list[TreeEntry], data: BinaryIO, root: Path) -> str | None:
     """Describe the first difference between the items and ``root``, or return ``None``."""
     paths = {item.path for item in items}
     for item in items:
@@ -78,11 +78,11 @@ def label(path: tuple[bytes, ...]) -> str:
     return os.path.relpath(printable(b"/" + b"/".join(path)), "/" + DIRECTORY_NAME)
 
 
-def _path(root: Path, item: Item) -> bytes:
+def _path(root: Path, item: TreeEntry) -> bytes:
     return os.path.join(os.fsencode(root), *item.path)
 
 
-def _target(root: Path, item: Item) -> bytes:
+def _target(root: Path, item: TreeEntry) -> bytes:
     return (os.fsencode(root) if item.node.rooted else b"") + item.node.target
 
 
@@ -90,7 +90,7 @@ def _read(data: BinaryIO, extent: Extent) -> bytes:
     return os.pread(data.fileno(), extent.end - extent.start, extent.log_offset)
 
 
-def _write(item: Item, data: BinaryIO, path: bytes) -> None:
+def _write(item: TreeEntry, data: BinaryIO, path: bytes) -> None:
     with open(path, "xb") as file:
         for extent in item.extents:
             file.seek(extent.start)
@@ -100,7 +100,7 @@ def _write(item: Item, data: BinaryIO, path: bytes) -> None:
             file.truncate(item.size_bytes)
 
 
-def _holds(item: Item, data: BinaryIO, path: bytes) -> bool:
+def _holds(item: TreeEntry, data: BinaryIO, path: bytes) -> bool:
     """Return whether the real file at ``path`` has the item's bytes."""
     extents = ExtentMap(item.extents)
     with open(path, "rb") as file:

@@ -29,7 +29,7 @@ class History:
     def __init__(self, trace: CallTrace) -> None:
         self.trace = trace
         #: The directory changes, by index.
-        self.namings: dict[int, DirectoryChange] = {}
+        self.directory_changes: dict[int, DirectoryChange] = {}
         #: For each node, its edits by index.
         self.edits: dict[int, dict[int, Write | Resize | Chmod]] = defaultdict(dict)
         #: For each directory change, the earlier ones that it cannot survive without.
@@ -41,7 +41,7 @@ class History:
         self.sizes_before: dict[int, int] = {}
         for index, operation in enumerate(trace.steps):
             if isinstance(operation.change, DirectoryChange):
-                self.namings[index] = operation.change
+                self.directory_changes[index] = operation.change
             elif isinstance(operation.change, Write | Resize | Chmod):
                 self.edits[operation.change.node][index] = operation.change
         self._find_sizes_before()
@@ -92,7 +92,7 @@ class History:
         latest: dict[int, dict[bytes, int]] = defaultdict(dict)
         leads_to: dict[tuple[int, bytes], int | None] = {}
         last_directory_move: set[int] = set()
-        for index, change in self.namings.items():
+        for index, change in self.directory_changes.items():
             needs = self.needs[index] = set()
             placed = {entry.node for entry in change.entries}
             for entry in change.entries:
@@ -135,7 +135,7 @@ class History:
                 for node in unflushed_nodes[index]:
                     waiting[node].add(index)
         # Once a directory change is durable, so are the changes that it needs.
-        for index in reversed(self.namings):
+        for index in reversed(self.directory_changes):
             for needed in self.needs[index]:
                 self.durable_at[needed] = min(self.durable_at[needed], self.durable_at[index])
 

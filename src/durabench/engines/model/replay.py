@@ -10,39 +10,35 @@ from typing import Any
 
 from pydantic import BaseModel, JsonValue
 
+from durabench.engines.engine import Rebuilt
 from durabench.engines.model import disk, recording, wording
 from durabench.engines.model.persistence import History
-from durabench.engines.model.states import Item, ModelledState, tree
+from durabench.engines.model.states import ModelledState, TreeEntry, tree
 from durabench.engines.model.trace import DIRECTORY_NAME
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Outcome
 from durabench.records.sizes import format_size
 from durabench.records.verdicts import Fault
-from durabench.subjects.subject import Rebuilt
 from durabench.system.scratch.folders import remove_tree
 
 
-class _Reference(BaseModel):
+class _Locator(BaseModel):
+    """Names one crash state of a kept recording. An outcome stores it as ``replay``."""
+
     recording: str
     state: ModelledState
 
 
-def reference(name: str, state: ModelledState) -> dict[str, JsonValue]:
-    """The value of ``Outcome.replay``."""
-    return _Reference(recording=name, state=state).model_dump(mode="json")
+def locator(name: str, state: ModelledState) -> dict[str, JsonValue]:
+    return _Locator(recording=name, state=state).model_dump(mode="json")
 
 
 @contextmanager
 def rebuilt(outcome: Outcome, recordings: Path, scratch: Path) -> Iterator[Rebuilt]:
-    """The state in a folder under ``scratch``, which is gone when the block ends."""
-    if outcome.replay is None:
-        raise BadInputError(
-            "No recording was kept for this state. A large one is kept only from its first failure "
-            "on: replay a state that was not intact."
-        )
+    """Build the state in a folder under ``scratch``, which is gone when the block ends."""
     folder = Path(tempfile.mkdtemp(prefix="model-", dir=scratch)).resolve()
     try:
-        lines = _rebuild(outcome.replay, outcome.fault, recordings, folder / "root")
+        lines = _rebuild(outcome.replay or {}, outcome.fault, recordings, folder / "root")
         yield Rebuilt(folder / "root" / DIRECTORY_NAME, lines)
     finally:
         remove_tree(folder)
@@ -51,12 +47,12 @@ def rebuilt(outcome: Outcome, recordings: Path, scratch: Path) -> Iterator[Rebui
 def _rebuild(stored: dict[str, Any], fault: Fault, recordings: Path, root: Path) -> list[str]:
     name = str(stored.get("recording"))
     try:
-        state = _Reference.model_validate(stored).state
+        state = _Locator.model_validate(stored).state
         with recording.opened(recordings, name) as (trace, data):
             history = History(trace)
             if not trace.start <= state.cut <= len(trace.steps):
                 raise ValueError("the cut lies outside it")
-            if not set(state.undone) <= set(history.pending(history.namings, state.cut)):
+            if not set(state.undone) <= set(history.pending(history.directory_changes, state.cut)):
                 raise ValueError("the state undoes what it cannot")
             items = tree(history, state)
             _check_room(items, root.parent)
@@ -69,7 +65,7 @@ def _rebuild(stored: dict[str, Any], fault: Fault, recordings: Path, root: Path)
     return wording.operations(history, state) + ending + lost
 
 
-def _check_room(items: list[Item], folder: Path) -> None:
+def _check_room(items: list[TreeEntry], folder: Path) -> None:
     needed_bytes = sum({item.number: item.size_bytes for item in items}.values())
     free_bytes = shutil.disk_usage(folder).free
     if needed_bytes > free_bytes:
@@ -80,7 +76,7 @@ def _check_room(items: list[Item], folder: Path) -> None:
 
 
 def _check_directory(root: Path) -> None:
-    """The caller will list and copy it, which must not take it to some other place."""
+    """Refuse a directory that is a link to elsewhere, since the caller will list and copy it."""
     directory = Path(os.path.realpath(root / DIRECTORY_NAME))
     if not directory.is_relative_to(root) or not directory.is_dir():
         raise ValueError("its directory is not a directory")

@@ -62,7 +62,7 @@ class ModelledState:
 
 
 @dataclass(frozen=True)
-class Item:
+class TreeEntry:
     """One path in a crash state, and the file, directory or symlink that lies there."""
 
     path: tuple[bytes, ...]
@@ -84,7 +84,7 @@ def version(history: History, node: int, cut: int, number: int) -> FileContents:
     )
 
 
-def fate(history: History, node: int, cut: int, loss: Loss) -> FileDamage:
+def damage_for(history: History, node: int, cut: int, loss: Loss) -> FileDamage:
     """Return the damage that one of the usual losses does to a file, at a cut."""
     edits = history.edits.get(node, {})
     pending = history.pending(edits, cut)
@@ -100,10 +100,12 @@ def fate(history: History, node: int, cut: int, loss: Loss) -> FileDamage:
     if not writes:
         return FileDamage(node, cut)
     index, write = max(writes.items(), key=lambda pair: pair[1].size_bytes)
-    return FileDamage(node, cut, None, (page(write.offset_bytes + write.size_bytes // 2, index),))
+    return FileDamage(
+        node, cut, None, (page_patch(write.offset_bytes + write.size_bytes // 2, index),)
+    )
 
 
-def page(offset_bytes: int, number: int) -> Patch:
+def page_patch(offset_bytes: int, number: int) -> Patch:
     """Return a patch that gives version ``number`` to the page around an offset."""
     start_bytes = offset_bytes - offset_bytes % PAGE_BYTES
     return Patch(start_bytes, start_bytes + PAGE_BYTES, number)
@@ -114,10 +116,10 @@ def damage_in(history: History, state: ModelledState, node: int) -> FileDamage:
     for damage in reversed(state.fates):
         if damage.node == node:
             return damage
-    return fate(history, node, state.cut, state.others)
+    return damage_for(history, node, state.cut, state.others)
 
 
-def tree(history: History, state: ModelledState) -> list[Item]:
+def tree(history: History, state: ModelledState) -> list[TreeEntry]:
     """Return every path in a state, parents first. The first is the root, whose path is empty.
 
     Raises ``ValueError`` if the directories do not form a tree, as in a damaged recording.
@@ -125,7 +127,7 @@ def tree(history: History, state: ModelledState) -> list[Item]:
     entries: dict[int, dict[bytes, int | None]] = defaultdict(dict)
     directory_times_ns: dict[int, int] = {}
     undone = set(state.undone)
-    for index, change in history.namings.items():
+    for index, change in history.directory_changes.items():
         if index < state.cut and index not in undone:
             for entry in change.entries:
                 entries[entry.directory][entry.name] = entry.node
@@ -147,7 +149,7 @@ def tree(history: History, state: ModelledState) -> list[Item]:
     return items
 
 
-def fingerprint(items: list[Item]) -> bytes:
+def fingerprint(items: list[TreeEntry]) -> bytes:
     """Return a hash that is equal for two trees only if a loader could not tell them apart.
 
     It covers modification times, because some loaders resume from the newest file.
@@ -170,7 +172,7 @@ def _survives(history: History, index: int, cut: int, number: int) -> bool:
 
 def _item(
     history: History, path: tuple[bytes, ...], damage: FileDamage, cut: int, time_ns: int | None
-) -> Item:
+) -> TreeEntry:
     node = history.trace.nodes[damage.node]
     mode, time_ns = node.mode, time_ns or node.time_ns
     for index, change in history.edits.get(damage.node, {}).items():
@@ -186,4 +188,4 @@ def _item(
         other = version(history, damage.node, cut, patch.version)
         contents.copy_range(other, patch.start_bytes, patch.end_bytes)
     contents.resize(size_bytes)
-    return Item(path, damage.node, node, mode, time_ns, size_bytes, tuple(contents.extents))
+    return TreeEntry(path, damage.node, node, mode, time_ns, size_bytes, tuple(contents.extents))

@@ -1,5 +1,5 @@
-"""Real power cuts: save until the machine dies, and check after the reboot.
+"""Real power cuts: save until the machine or its storage dies, and check once it is back.
 
-Loses: whatever the real drive loses.
-Leaves out: choosing the moment. Each pull of the plug is one crash state.
+A cut loses whatever the real drive loses. Nobody can choose the moment, and each pull of the plug is a
+single crash state.
 """

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from durabench.records.schema import Event, Outcome
 from durabench.records.targets import option_without_flushes
-from durabench.records.verdicts import EngineName, Fault, Verdict
+from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 from durabench.report.analysis.unflushed import (
     EventIndex,
     UnflushedState,
@@ -66,7 +66,7 @@ def likely_cause(
         return None
     if outcome.fault is Fault.NONE:
         return _without_a_fault(outcome)
-    if "hid the error" in outcome.detail:
+    if outcome.reason is Reason.HID_ERROR:
         return Cause(
             "The save hid the error and reported success.",
             "Let the error reach the caller, and keep the old checkpoint until the new one is whole.",
@@ -89,8 +89,7 @@ def likely_cause(
 
 def _without_a_fault(outcome: Outcome) -> Cause | None:
     acked, loaded = outcome.acked_step, outcome.loaded_step
-    changed = "values of no step" in outcome.detail or "steps are mixed" in outcome.detail
-    if outcome.verdict is Verdict.CORRUPT and changed:
+    if outcome.verdict is Verdict.CORRUPT and outcome.reason is Reason.WRONG_VALUES:
         return Cause(
             "Values came back changed with no fault, as when a background save takes no snapshot.",
             "Copy the tensors before save returns, and write the copy bit for bit.",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
 from durabench.report.analysis.comparison import Comparison
-from durabench.report.analysis.grid import cell_title
+from durabench.report.labels import cell_title, verdict_words
 
 _PERCENTAGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*%")
 
@@ -68,7 +68,7 @@ def _check_times(comparison: Comparison, max_slowdown: float, found: Check) -> N
 def _check_verdicts(comparison: Comparison, found: Check) -> None:
     changes = [change for pair in comparison.pairs for change in pair.verdicts]
     for change in changes:
-        what = f"{cell_title(change.new)}: {change.new.wording} ({change.direction})."
+        what = f"{cell_title(change.new)}: {verdict_words(change.new)} ({change.direction})."
         if change.regressed:
             found.failures.append(what)
         elif change.direction == "no longer tested":

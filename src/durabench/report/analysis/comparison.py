@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from durabench.records.cells import CellResult, Level, Row
 from durabench.records.errors import BadInputError
+from durabench.records.safety import Safety
 from durabench.records.targets import why_not_durable
 from durabench.records.verdicts import EngineName, Fault, Verdict, worst
-from durabench.report.analysis.grid import Finding, Grid, Row
 from durabench.report.analysis.intervals import Ratio, ratio
 from durabench.report.analysis.timings import Measure, TimingGroup, races
+from durabench.report.labels import row_name
 from durabench.report.load.results import Results
 from durabench.report.wording import listed
 
@@ -34,8 +36,8 @@ class TimeChange:
 
 @dataclass(frozen=True)
 class VerdictChange:
-    old: Finding
-    new: Finding
+    old: CellResult
+    new: CellResult
 
     @property
     def direction(self) -> str:
@@ -46,7 +48,8 @@ class VerdictChange:
         if any(new.unsafe and new is not old and worst((old, new)) is new for old, new in pairs):
             return "worse" if self.old.searches else "new, and unsafe"
         old, new = pairs[-1]
-        if old.tested and not new.tested:
+        now_unknown = self.old.level is Level.SAFE and self.new.level is Level.UNKNOWN
+        if now_unknown or (old.tested and not new.tested):
             return "no longer tested"
         if old is new or not new.tested:
             return "same"
@@ -57,7 +60,7 @@ class VerdictChange:
         return self.direction in ("worse", "new, and unsafe")
 
 
-def _by(finding: Finding, engine: EngineName) -> Verdict:
+def _by(finding: CellResult, engine: EngineName) -> Verdict:
     return worst(search.verdict for search in finding.searches if search.engine is engine)
 
 
@@ -94,7 +97,7 @@ class Comparison:
 
 
 def compare(old: Results, new: Results) -> Comparison:
-    old_races, new_races, old_grid, new_grid = races(old), races(new), Grid(old), Grid(new)
+    old_races, new_races, old_grid, new_grid = races(old), races(new), old.safety, new.safety
     targets = _paired_targets(old, new)
     pairs = [
         Pair(
@@ -127,9 +130,10 @@ def compare(old: Results, new: Results) -> Comparison:
 
 def _contents(results: Results) -> str:
     timed = races(results)
-    rows = [speed.row for race in timed for speed in race.speeds] + Grid(results).rows
+    rows = [speed.row for race in timed for speed in race.speeds] + results.safety.rows
     loads = listed(race.setting.load for race in timed)
-    where = f"{listed(row.name for row in rows) or 'nothing'} on {listed(results.targets) or 'no target'}"
+    names = listed(map(row_name, rows)) or "nothing"
+    where = f"{names} on {listed(results.targets) or 'no target'}"
     return f"{where} at {loads}" if loads else where
 
 
@@ -175,7 +179,7 @@ def _time_changes(
                 if second and first.samples(measure) and second.samples(measure):
                     mixed = measure == "restore_s" and first.restore_warm != second.restore_warm
                     samples_s = first.samples(measure), second.samples(measure)
-                    name = first.row._replace(ranks=1).name
+                    name = row_name(first.row._replace(ranks=1))
                     yield TimeChange(name, load, word, *samples_s, "warm against cold" * mixed)
         for mode in sorted(old.baselines.keys() & new.baselines.keys()):
             samples_s = old.raw_samples(mode), new.raw_samples(mode)
@@ -192,11 +196,11 @@ def _qualified(change: TimeChange, *sides: tuple[Results, str]) -> TimeChange:
     return change
 
 
-def _verdict_changes(old: Grid, first: str, new: Grid, second: str) -> list[VerdictChange]:
+def _verdict_changes(old: Safety, first: str, new: Safety, second: str) -> list[VerdictChange]:
     rows = [row for row in old.rows if row.target == first]
     rows += [row._replace(target=first) for row in new.rows if row.target == second]
     changes = (
-        VerdictChange(old.finding(row, fault), new.finding(row._replace(target=second), fault))
+        VerdictChange(old.cell(row, fault), new.cell(row._replace(target=second), fault))
         for row in dict.fromkeys(rows)
         for fault in Fault
     )
@@ -213,7 +217,7 @@ def _unmatched(
         return any((row._replace(target=other), size_bytes) in present for other in others)
 
     return [
-        f"{speed.row._replace(ranks=1).name} on {speed.row.target} at {race.setting.load}"
+        f"{row_name(speed.row._replace(ranks=1))} on {speed.row.target} at {race.setting.load}"
         for race in ours
         for speed in race.speeds
         if not matched(speed.row, speed.size_bytes)

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from durabench.records.cells import CellResult, Row, SearchResult
 from durabench.records.schema import Outcome, Trial
 from durabench.records.verdicts import EngineName, Verdict
 from durabench.report.analysis.causes import Cause, likely_cause
-from durabench.report.analysis.grid import Finding, Row, Search
+from durabench.report.labels import basis
 from durabench.report.wording import clipped, counted, shell_word
 
-#: Finding a cause reads a whole trial, so only this many states of a search are asked for one.
+#: CellResult a cause reads a whole trial, so only this many states of a search are asked for one.
 _CANDIDATES = 8
 #: A loader's error says what it has to at the start. The CSV table has all of it.
 _DETAIL_CHARACTERS = 200
@@ -18,7 +19,7 @@ _DETAIL_CHARACTERS = 200
 class Failure:
     """One state, which stands for all of its search that have its verdict."""
 
-    search: Search
+    search: SearchResult
     outcome: Outcome
     cause: Cause | None
 
@@ -35,7 +36,7 @@ class Failure:
         search, verdict = self.search, self.outcome.verdict
         return (
             f"{verdict} in {search.counts[verdict]:,} of {counted(search.tried, 'state')} "
-            f"({'may' if self.modelled else 'did'} happen: {search.basis})"
+            f"({'may' if self.modelled else 'did'} happen: {basis(search)})"
         )
 
     @property
@@ -65,7 +66,7 @@ class Failure:
         return f"durabench replay {shell_word(path)} {shell_word(state)}"
 
 
-def failures(finding: Finding) -> list[Failure]:
+def failures(finding: CellResult) -> list[Failure]:
     """One for each search and unsafe verdict: the worst first, and what did happen before what may."""
     return [
         _example(search, verdict)
@@ -76,7 +77,7 @@ def failures(finding: Finding) -> list[Failure]:
     ]
 
 
-def chief_failures(finding: Finding) -> list[Failure]:
+def chief_failures(finding: CellResult) -> list[Failure]:
     """The worst that did happen and the worst that may, unless one of them says it all."""
     found = failures(finding)
     seen = next((failure for failure in found if not failure.modelled), None)
@@ -87,7 +88,7 @@ def chief_failures(finding: Finding) -> list[Failure]:
     return found[:1]
 
 
-def _example(search: Search, verdict: Verdict) -> Failure:
+def _example(search: SearchResult, verdict: Verdict) -> Failure:
     states = [outcome for outcome in search.outcomes if outcome.verdict is verdict]
     states = [outcome for outcome in states if outcome.replay is not None] or states
     for control in search.source.failed_controls:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal, NamedTuple
 
+from durabench.records.cells import Row
 from durabench.records.schema import Baseline, Timing
 from durabench.records.sizes import format_size
-from durabench.report.analysis.grid import Row
 from durabench.report.analysis.intervals import TICK_S
 from durabench.report.load.results import Results
 

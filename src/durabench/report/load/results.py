@@ -3,55 +3,31 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 from durabench.records.errors import BadInputError
 from durabench.records.names import hint, quoted
-from durabench.records.result_reader import read_result
-from durabench.records.schema import Baseline, Cell, End, Note, Outcome, Run, Target, Timing, Trial
-from durabench.records.verdicts import Fault, Verdict
+from durabench.records.results import ResultFile
+from durabench.records.safety import Safety, assess
+from durabench.records.schema import Target
 from durabench.report.wording import counted
-
-_Placed = TypeVar("_Placed", Timing, Baseline, Outcome, Trial)
-_IN_MEMORY = ("tmpfs", "ramfs")
-
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """One result file."""
-
-    path: Path
-    label: str
-    run: Run
-    #: ``complete``, ``interrupted`` or ``failed``.
-    status: str
-    #: By the name that the report shows. ``Target.name`` stays as it was recorded.
-    targets: dict[str, Target]
-    timings: list[Timing]
-    baselines: list[Baseline]
-    outcomes: list[Outcome]
-    trials: list[Trial]
-    notes: list[Note]
-
-    @property
-    def complete(self) -> bool:
-        return self.status == "complete"
-
-    @cached_property
-    def failed_controls(self) -> list[Outcome]:
-        return [o for o in self.outcomes if o.fault is Fault.NONE and o.verdict.unsafe]
 
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    sources: list[Source]
+    """Result files in which one name means one storage, whichever file it is in."""
+
+    sources: list[ResultFile]
 
     @cached_property
     def targets(self) -> dict[str, Target]:
         return {name: target for source in self.sources for name, target in source.targets.items()}
+
+    @cached_property
+    def safety(self) -> Safety:
+        return assess(self.sources)
 
 
 def load_results(
@@ -67,10 +43,10 @@ def load_results(
             "Give one --label for each file, in the same order, or none."
         )
     # A file named twice would count each round twice, and so fake confidence.
-    sources: dict[str, Source] = {}
+    sources: dict[str, ResultFile] = {}
     for path, label in zip(files, labels or [""] * len(files), strict=True):
         if os.path.realpath(path) not in sources:
-            sources[os.path.realpath(path)] = _source(path, label.strip())
+            sources[os.path.realpath(path)] = ResultFile.read(path, label.strip())
     return Results(_named(list(sources.values())))
 
 
@@ -83,76 +59,7 @@ def with_one_target(results: Results, recorded_name: str) -> Results:
         raise BadInputError(
             f"{source.path} has no target {quoted(recorded_name)}. {hint(recorded_name, shown)}"
         )
-
-    def kept(records: list[_Placed]) -> list[_Placed]:
-        return [record for record in records if record.target == name]
-
-    narrowed = replace(
-        source,
-        targets={name: source.targets[name]},
-        timings=kept(source.timings),
-        baselines=kept(source.baselines),
-        outcomes=kept(source.outcomes),
-        trials=kept(source.trials),
-    )
-    return Results([narrowed])
-
-
-def _source(path: Path, label: str) -> Source:
-    records = read_result(path)
-    run, last = records[0], records[-1]
-    assert isinstance(run, Run)
-    targets = {record.name: record for record in records if isinstance(record, Target)}
-    for record in records:
-        if isinstance(record, Cell | Baseline) and record.target not in targets:
-            targets[record.target] = Target(name=record.target, filesystem=record.filesystem)
-    source = Source(
-        path,
-        label or run.label,
-        run,
-        last.status if isinstance(last, End) else "interrupted",
-        {
-            name: target.model_copy(update={"volatile": True})
-            if target.filesystem in _IN_MEMORY
-            else target
-            for name, target in targets.items()
-        },
-        [record for record in records if isinstance(record, Timing)],
-        [record for record in records if isinstance(record, Baseline)],
-        [record for record in records if isinstance(record, Outcome)],
-        [record for record in records if isinstance(record, Trial)],
-        [record for record in records if isinstance(record, Note)],
-    )
-    return replace(source, outcomes=source.outcomes + _unfinished(source))
-
-
-def search_key(record: Outcome | Trial) -> tuple[object, ...]:
-    """Equal for the records of one search: a cell under one fault, by one engine."""
-    return (
-        *(record.target, record.filesystem, record.strategy, record.format),
-        *(record.size_bytes, record.ranks, record.fault, record.engine),
-    )
-
-
-def _unfinished(source: Source) -> list[Outcome]:
-    """An ``untested`` outcome for each search that was cut short, or has lost some of its records."""
-    judged = Counter(outcome.trial for outcome in source.outcomes)
-    closed = {trial.id for trial in source.trials if judged[trial.id] >= trial.states_tried}
-    suspects: list[Outcome | Trial] = [trial for trial in source.trials if trial.id not in closed]
-    suspects += [o for o in source.outcomes if o.trial and o.trial not in closed]
-    detail = "Some of this search's records are missing from the file. Run it again."
-    if not source.complete:
-        # Even between two trials, the last search may have had more of them to come.
-        suspects += [o for o in source.outcomes[-1:] if o.fault is not Fault.NONE]
-        detail = "The run ended before this search did. Run it again to the end."
-    return [
-        Outcome(
-            **outcome.model_dump(include={*Cell.model_fields, "fault", "engine"}),
-            verdict=Verdict.UNTESTED,
-            detail=detail,
-        )
-        for outcome in {search_key(outcome): outcome for outcome in suspects}.values()
-    ]
+    return Results([source.with_targets({name: name})])
 
 
 @dataclass
@@ -161,9 +68,9 @@ class _Storage:
 
     name: str
     identity: tuple[object, ...]
-    members: list[tuple[Source, str]] = field(default_factory=list)
+    members: list[tuple[ResultFile, str]] = field(default_factory=list)
 
-    def admits(self, source: Source, target: str) -> bool:
+    def admits(self, source: ResultFile, target: str) -> bool:
         """Timings merge if they add sizes, ranks or strategies. Repeats need a shared label.
 
         Two machines of one make record the same facts, so a repeat may well be another disk. Nor
@@ -182,15 +89,15 @@ class _Storage:
         return True
 
 
-def _is_copy(first: Source, second: Source) -> bool:
+def _is_copy(first: ResultFile, second: ResultFile) -> bool:
     return first.run == second.run and first.timings[:1] == second.timings[:1]
 
 
-def _shape(source: Source) -> str:
+def _shape(source: ResultFile) -> str:
     return source.run.bank.shape if source.run.bank else ""
 
 
-def _timed_cells(source: Source, target: str) -> set[tuple[object, ...]]:
+def _timed_cells(source: ResultFile, target: str) -> set[tuple[object, ...]]:
     return {
         (t.strategy, t.format, t.size_bytes, t.ranks, t.sustained_at_s is None)
         for t in source.timings
@@ -198,17 +105,17 @@ def _timed_cells(source: Source, target: str) -> set[tuple[object, ...]]:
     }
 
 
-def _identity(source: Source, target: Target) -> tuple[object, ...]:
+def _identity(source: ResultFile, target: Target) -> tuple[object, ...]:
     machine = source.run.machine
     # An image gets whichever loop device is free.
     device = "" if target.image else target.device
     return (
         *(source.label, target.name, target.filesystem, target.mount_options, device),
-        *(target.volatile, target.image, machine.kernel, machine.cpu, machine.cores),
+        *(target.volatile, target.image, target.asked, machine.kernel, machine.cpu, machine.cores),
     )
 
 
-def _storages(sources: list[Source]) -> list[_Storage]:
+def _storages(sources: list[ResultFile]) -> list[_Storage]:
     storages: list[_Storage] = []
     for source in sources:
         alone = sum(not target.image for target in source.targets.values()) == 1
@@ -224,10 +131,10 @@ def _storages(sources: list[Source]) -> list[_Storage]:
     return storages
 
 
-def _named(sources: list[Source]) -> list[Source]:
+def _named(sources: list[ResultFile]) -> list[ResultFile]:
     storages = _storages(sources)
     uses = Counter(storage.name for storage in storages)
-    names: dict[Source, dict[str, str]] = {source: {} for source in sources}
+    names: dict[ResultFile, dict[str, str]] = {source: {} for source in sources}
     taken: set[str] = set()
     for number, storage in enumerate(storages, start=1):
         name = storage.name
@@ -238,21 +145,4 @@ def _named(sources: list[Source]) -> list[Source]:
         taken.add(name)
         for source, recorded in storage.members:
             names[source][recorded] = name
-    return [_renamed(source, names[source]) for source in sources]
-
-
-def _renamed(source: Source, names: dict[str, str]) -> Source:
-    if all(old == new for old, new in names.items()):
-        return source
-
-    def moved(records: list[_Placed]) -> list[_Placed]:
-        return [record.model_copy(update={"target": names[record.target]}) for record in records]
-
-    return replace(
-        source,
-        targets={names[name]: target for name, target in source.targets.items()},
-        timings=moved(source.timings),
-        baselines=moved(source.baselines),
-        outcomes=moved(source.outcomes),
-        trials=moved(source.trials),
-    )
+    return [source.with_targets(names[source]) for source in sources]

@@ -1,12 +1,17 @@
-"""The recovery grid as JUnit XML: a suite for each target, a case for each strategy and fault."""
+"""The recovery grid as JUnit XML, with a suite for each target and a case for each strategy and fault.
+
+An unsafe cell is a failure, and an unknown one is an error. Nothing is ever skipped, because a CI server
+shows a skipped case as a pass.
+"""
 
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from durabench.records.cells import CellResult, Level
 from durabench.report.analysis.failures import Failure, failures
-from durabench.report.analysis.grid import Finding, Grid
+from durabench.report.labels import coverage, row_name
 from durabench.report.load.results import Results
-from durabench.report.sections.recovery import coverage
+from durabench.report.sections.safety import SAVER_ALONE, judges_saver_alone
 from durabench.report.sections.warnings import unfinished
 from durabench.report.wording import printable
 
@@ -14,17 +19,17 @@ _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 
 
 def junit_xml(results: Results) -> str:
-    """An untested cell is skipped, and a run that was cut short or judged nothing is an error."""
-    root = Element("testsuites", name="durabench")
+    root, safety = Element("testsuites", name="durabench"), results.safety
     suites: dict[str, Element] = {}
-    findings = Grid(results).findings
-    for finding in findings:
-        name = finding.row.target
+    for cell in safety.cells:
+        name = cell.row.target
         if name not in suites:
             suites[name] = SubElement(root, "testsuite", name=printable(name))
-        suites[name].append(_case(finding))
+        suites[name].append(_case(cell, judges_saver_alone(safety)))
     troubles = [line.text for line in unfinished(results)]
-    if troubles := troubles or ["No crash state was judged."] * (not findings):
+    if not (troubles or safety.cells):
+        troubles = ["No crash state was judged."]
+    if troubles:
         suite = SubElement(root, "testsuite", name="run")
         for trouble in troubles:
             case = SubElement(suite, "testcase", classname="durabench", name="finished")
@@ -37,23 +42,27 @@ def junit_xml(results: Results) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{body}\n'
 
 
-def _case(finding: Finding) -> Element:
-    classname = printable(f"{finding.row.name} on {finding.row.target}")
-    case = Element("testcase", classname=classname, name=finding.fault.value)
-    if found := failures(finding):
+def _case(cell: CellResult, saver_alone: bool) -> Element:
+    classname = printable(f"{row_name(cell.row)} on {cell.row.target}")
+    case = Element("testcase", classname=classname, name=cell.fault.value)
+    if cell.level is Level.UNSAFE:
+        found = failures(cell)
         message = printable(found[0].headline)
-        element = SubElement(case, "failure", type=finding.verdict.value, message=message)
+        element = SubElement(case, "failure", type=cell.verdict.value, message=message)
         element.text = "\n\n".join(map(_account, found))
-    elif finding.reasons:
-        message = printable(f"{finding.verdict}: {finding.reasons[0]}")
-        SubElement(case, "skipped", message=message)
-    lines = (printable(f"{search.verdict}: {coverage(search)}") for search in finding.searches)
-    SubElement(case, "system-out").text = "\n".join(lines)
+    elif cell.level is Level.UNKNOWN:
+        message = printable(f"unknown: {cell.gaps[0].message}")
+        element = SubElement(case, "error", type=Level.UNKNOWN.value, message=message)
+        element.text = "\n\n".join(_lines(gap.message, gap.command) for gap in cell.gaps)
+    searches = (f"{search.verdict}: {coverage(search)}" for search in cell.searches)
+    SubElement(case, "system-out").text = _lines(*searches, SAVER_ALONE if saver_alone else "")
     return case
 
 
 def _account(failure: Failure) -> str:
     facts = (f"{name}: {text}" for name, text in failure.facts)
-    return "\n".join(
-        map(printable, filter(None, [failure.headline, *facts, failure.replay_command]))
-    )
+    return _lines(failure.headline, *facts, failure.replay_command)
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(printable(line) for line in lines if line)

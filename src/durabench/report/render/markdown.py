@@ -8,7 +8,8 @@ from durabench.report.analysis.goodput import DEFAULT_JOB, TrainingJob
 from durabench.report.blocks import Block, Bullets, Code, Line, Section, Table, TableEntry
 from durabench.report.load.results import Results
 from durabench.report.sections.answers import answers
-from durabench.report.sections.recovery import failure_section, short_grid, untested_section
+from durabench.report.sections.recovery import failure_section, short_grid
+from durabench.report.sections.safety import unknown_section
 from durabench.report.sections.timings import headline, setup_section, timing_section
 from durabench.report.sections.warnings import cautions, unfinished, warnings_section
 from durabench.report.wording import printable
@@ -24,9 +25,9 @@ def markdown_page(results: Results, job: TrainingJob = DEFAULT_JOB) -> str:
         *answers(advice, job),
         *warnings_section(cautions(results)),
         *timing_section(advice),
-        *short_grid(advice.grid),
-        *failure_section(advice.grid),
-        *untested_section(advice.grid),
+        *short_grid(advice.safety),
+        *failure_section(advice.safety),
+        *unknown_section(advice.safety),
         *setup_section(results),
     ]
     opening = [Line(headline(results)), *unfinished(results)]

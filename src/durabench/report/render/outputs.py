@@ -24,7 +24,9 @@ def write_reports(
 ) -> list[Path]:
     """Returns the files written. pandas and matplotlib are slow to import, so each waits until needed."""
     tables = [csv / name for name in _CSV_NAMES] if csv else []
-    check_outputs([*filter(None, (html, markdown, junit)), *tables], results)
+    check_outputs(
+        [*filter(None, (html, markdown, junit)), *tables], [s.path for s in results.sources]
+    )
     texts: dict[Path, str] = {}
     if html:
         from durabench.report.render.html import html_page
@@ -43,15 +45,14 @@ def write_reports(
     return list(texts)
 
 
-def check_outputs(paths: list[Path], results: Results) -> None:
+def check_outputs(paths: list[Path], inputs: list[Path]) -> None:
     """Before anything is drawn or written, so that a refusal is quick and leaves nothing."""
     seen: set[str] = set()
     for path in paths:
         if os.path.isdir(path):
             raise BadInputError(f"Cannot write {path}: it is a directory. Name a file.")
-        if os.path.isfile(path) and (
-            _looks_like_a_result(path) or any(path.samefile(s.path) for s in results.sources)
-        ):
+        is_input = os.path.realpath(path) in map(os.path.realpath, inputs)
+        if is_input or (os.path.isfile(path) and _looks_like_a_result(path)):
             raise BadInputError(
                 f"{path} is a result file, which is never overwritten. Name another."
             )

@@ -5,8 +5,9 @@ from typing import Any
 import pandas as pd
 
 from durabench.phases import Phase
+from durabench.records.results import ResultFile
 from durabench.records.schema import Outcome, Timing
-from durabench.report.load.results import Results, Source
+from durabench.report.load.results import Results
 
 #: The phases that have a column. The two left out are measured by the durable writer alone.
 PHASES = tuple(phase for phase in Phase if phase not in (Phase.QUEUE, Phase.SERIALIZE))
@@ -40,7 +41,7 @@ def outcomes_table(results: Results) -> pd.DataFrame:
     return _frame(rows, [*_OUTCOME, *_ORIGIN])
 
 
-def _fields(source: Source, record: Timing | Outcome, names: tuple[str, ...]) -> list[Any]:
+def _fields(source: ResultFile, record: Timing | Outcome, names: tuple[str, ...]) -> list[Any]:
     target = source.targets[record.target]
     values = [getattr(record, name) for name in names]
     values += [target.volatile, target.image, source.label, source.path.name]

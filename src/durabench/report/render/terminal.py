@@ -12,7 +12,6 @@ from rich.text import Text
 
 from durabench.report.analysis.advice import Advice
 from durabench.report.analysis.goodput import DEFAULT_JOB, TrainingJob
-from durabench.report.analysis.grid import Grid
 from durabench.report.blocks import Block, Bullets, Code, Line, Section, Table, TableEntry
 from durabench.report.load.results import Results
 from durabench.report.sections.answers import answers
@@ -20,17 +19,18 @@ from durabench.report.sections.recovery import (
     failure_section,
     full_grid,
     short_grid,
-    untested_section,
 )
+from durabench.report.sections.safety import conclusion_section, unknown_section
 from durabench.report.sections.timings import headline, timing_section
 from durabench.report.sections.warnings import (
     cautions,
-    recovery_cautions,
+    recorded_notes,
     unfinished,
     warnings_section,
 )
 from durabench.report.wording import listed, printable
 
+_TEXT_COLUMNS = 100
 _STYLES = {"": "", "safe": "green", "unsafe": "red", "unknown": "yellow"}
 
 
@@ -42,7 +42,8 @@ def summary(results: Results, job: TrainingJob = DEFAULT_JOB) -> RenderableType:
     sections = [
         *_long_code_last(answers(advice, job)),
         *timing_section(advice, wide=False),
-        *short_grid(advice.grid),
+        *short_grid(advice.safety),
+        *unknown_section(advice.safety),
         *warnings_section(cautions(results)),
     ]
     return rendered(sections, [Line(headline(results), "durabench:"), *unfinished(results)])
@@ -61,14 +62,23 @@ def _long_code_last(sections: list[Section]) -> list[Section]:
 
 def recovery_summary(results: Results) -> RenderableType:
     """The verdicts, then each failure with its cause, its fix and the command that rebuilds it."""
-    grid = Grid(results)
+    grid = results.safety
     sections = [
         *full_grid(grid),
         *failure_section(grid),
-        *untested_section(grid),
-        *warnings_section(recovery_cautions(grid)),
+        *unknown_section(grid),
+        *warnings_section(recorded_notes(results)),
+        *conclusion_section(grid),
     ]
     return rendered(sections, unfinished(results))
+
+
+def as_text(renderable: RenderableType) -> str:
+    """Return what a terminal without colours would show."""
+    console = Console(width=_TEXT_COLUMNS, color_system=None)
+    with console.capture() as capture:
+        console.print(renderable)
+    return capture.get()
 
 
 def rendered(sections: Sequence[Section], opening: Sequence[Line] = ()) -> RenderableType:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 
-from durabench.records.verdicts import EngineName, Fault, Verdict
-from durabench.report.analysis.advice import FAULTS, Advice, Choice, Pick
+from durabench.records.cells import CellResult, Level, Row
+from durabench.records.verdicts import ALL_FAULTS, EngineName, Fault, Reason, Verdict
+from durabench.report.analysis.advice import Advice, Choice, Pick
 from durabench.report.analysis.goodput import DEFAULT_JOB, TrainingJob, best_interval_s, goodput
-from durabench.report.analysis.grid import Finding, Row, bases_of
 from durabench.report.analysis.timings import Measure, Setting, StrategyTimings
 from durabench.report.blocks import Block, Bullets, Line, Section, Table, TableEntry, tone_of
+from durabench.report.labels import basis, row_name
 from durabench.report.sections.snippets import snippet
 from durabench.report.wording import (
     clipped,
@@ -36,7 +37,7 @@ _FAULT_PLURALS = {
     Fault.IO_ERROR: "I/O errors",
     Fault.POWER_CUT: "Power cuts",
 }
-_MOST_GAPS = 6
+_MOST_GAPS, _MOST_GAPS_PER_CELL = 6, 2
 
 
 def answers(advice: Advice, job: TrainingJob = DEFAULT_JOB) -> list[Section]:
@@ -69,7 +70,9 @@ def _recommendations(advice: Advice) -> list[Block]:
     blocks += [Line(why, f"{listed(names)}:") for why, names in obstacles.items() if why]
     codes: list[Block] = []
     for row in picked:
-        as_tested = Line("Call it with the settings that were tested.", f"{row.name}:", aside=True)
+        as_tested = Line(
+            "Call it with the settings that were tested.", f"{row_name(row)}:", aside=True
+        )
         codes.append(snippet(row, advice.results) or as_tested)
     return [*blocks, *dict.fromkeys(codes)]
 
@@ -80,10 +83,12 @@ def _where(place: Row | Setting) -> str:
 
 def _grounds(advice: Advice, rows: list[Row]) -> str:
     searches = {
-        fault: list(dict.fromkeys(s for row in rows for s in advice.evidence(row, fault).searches))
-        for fault in FAULTS
+        fault: list(
+            dict.fromkeys(s for row in rows for s in advice.safety.evidence(row, fault).searches)
+        )
+        for fault in ALL_FAULTS
     }
-    bases = "; ".join(f"{fault}: {bases_of(found)}" for fault, found in searches.items())
+    bases = "; ".join(f"{fault}: {basis(*found)}" for fault, found in searches.items())
     tried = sum(search.tried for found in searches.values() for search in found)
     total = sum(search.total for found in searches.values() for search in found)
     return f"Intact in all {tried:,} crash states tried{f', of {total:,}' * (total > tried)} ({bases})."
@@ -102,38 +107,39 @@ def _picked(pick: Pick | None, measure: Measure, verb: str) -> TableEntry:
     if pick is None:
         return TableEntry("none", "unknown")
     link = "to rule out" if pick.doubt == "too few rounds" else "against"
-    doubt = f"; {pick.doubt} {link} {pick.rival.row.name}" if pick.rival else ""
+    doubt = f"; {pick.doubt} {link} {row_name(pick.rival.row)}" if pick.rival else ""
     return TableEntry(
-        pick.speed.row.name, "safe", f"{verb} {duration(pick.speed.median_s(measure))}{doubt}"
+        row_name(pick.speed.row), "safe", f"{verb} {duration(pick.speed.median_s(measure))}{doubt}"
     )
 
 
 def _plain_losses(advice: Advice) -> list[Block]:
-    rows = [row for row in advice.grid.rows if (row.strategy, row.format) == PLAIN]
+    rows = [row for row in advice.safety.rows if (row.strategy, row.format) == PLAIN]
     if not rows:
         untested = Line("It was not crash-tested. Add --strategy overwrite to see.")
         return [untested] if advice.choices else []
     table: list[list[str | TableEntry]] = [
         [
             _where(row),
-            *(_loss(advice, advice.evidence(row, fault)) for fault in FAULTS),
+            *(_loss(advice, advice.safety.evidence(row, fault)) for fault in ALL_FAULTS),
         ]
         for row in rows
     ]
     return [Table(["Target", "Kill", "Full disk or I/O error", "Power cut"], table)]
 
 
-def _loss(advice: Advice, finding: Finding) -> TableEntry:
+def _loss(advice: Advice, finding: CellResult) -> TableEntry:
     if finding.fault is Fault.POWER_CUT and advice.targets[finding.row.target].volatile:
         return TableEntry("loses everything", "unsafe", "the target is in memory")
     if not finding.verdict.tested:
         return TableEntry("not tested", "unknown")
-    if finding.thin:
+    if finding.level is Level.UNKNOWN:
         tried = sum(search.tried for search in finding.searches)
-        return TableEntry(f"no loss in only {counted(tried, 'state')}", "unknown", finding.basis)
-    return TableEntry(
-        _LOSSES[finding.verdict][finding.modelled], tone_of(finding.verdict), finding.basis
-    )
+        return TableEntry(
+            f"no loss in only {counted(tried, 'state')}", "unknown", basis(*finding.deciding)
+        )
+    words = _LOSSES[finding.verdict][finding.modelled]
+    return TableEntry(words, tone_of(finding.verdict), basis(*finding.deciding))
 
 
 def _featured(choice: Choice) -> list[StrategyTimings]:
@@ -144,9 +150,9 @@ def _featured(choice: Choice) -> list[StrategyTimings]:
 
 def _featured_name(advice: Advice, speed: StrategyTimings) -> TableEntry:
     row = speed.row
-    name = row.name
+    name = row_name(row)
     if (row.strategy, row.format) == PLAIN:
-        name = row._replace(strategy="plain torch.save").name
+        name = row_name(row._replace(strategy="plain torch.save"))
     return TableEntry(name, note=f"on {row.target}" if len(advice.targets) > 1 else "")
 
 
@@ -167,9 +173,9 @@ def _costs(advice: Advice) -> list[Block]:
 
 
 def _lag(advice: Advice, speed: StrategyTimings) -> TableEntry:
-    if advice.forgets(speed.row.target):
+    if advice.why_not_durable(speed.row.target):
         return TableEntry("never", "unsafe")
-    if advice.safety(speed.row) != "safe":
+    if advice.safety.level_of(speed.row) is not Level.SAFE:
         return TableEntry(duration(speed.lag_s), note="if flushed")
     # What is left of a blocking save is the harness's own check, which finds nothing to flush.
     blocking = all(t.ack_s - t.stall_s < 1e-3 for t in speed.rounds)
@@ -210,10 +216,13 @@ def _gaps(advice: Advice) -> list[str]:
     gaps = _untested_cells(advice)
     if len(gaps) > _MOST_GAPS:
         gaps[_MOST_GAPS - 1 :] = [f"{len(gaps) - _MOST_GAPS + 1} more gaps: see the recovery grid."]
-    searches = [search for finding in advice.grid.findings for search in finding.searches]
+    searches = [search for finding in advice.safety.cells for search in finding.searches]
     cuts = [s for s in searches if s.outcomes[0].fault is Fault.POWER_CUT and s.tried]
-    engines = {search.engine for search in cuts}
-    if cuts and EngineName.PLUG not in engines:
+    # A real cut vouches for its own target alone.
+    real = (s for s in cuts if not (s.engine.simulated or Reason.CUT_NOT_CONFIRMED in s.reasons))
+    proved = {search.outcomes[0].target for search in real}
+    engines = {s.engine for s in cuts if s.outcomes[0].target not in proved and s.engine.simulated}
+    if engines:
         how = {EngineName.BLOCK: "made on a loop image", EngineName.MODEL: "modelled"}
         made = " or ".join(word for engine, word in how.items() if engine in engines)
         gaps.append(
@@ -243,26 +252,24 @@ def _gaps(advice: Advice) -> list[str]:
 
 
 def _untested_cells(advice: Advice) -> list[str]:
-    """Cells that share a fault and a reason share a line."""
+    """Cells that share a fault and a reason share a line. The commands that settle them come later."""
+    safety = advice.safety
     timed = dict.fromkeys(speed.row for race in advice.races for speed in race.speeds)
     groups: dict[tuple[Fault, str], list[Row]] = defaultdict(list)
-    for row in dict.fromkeys([*timed, *advice.grid.rows]):
+    for row in dict.fromkeys([*timed, *safety.rows]):
         target = advice.targets[row.target]
-        for finding in [advice.control(row), *(advice.evidence(row, f) for f in FAULTS)]:
-            moot = finding.fault is Fault.POWER_CUT and target.volatile
+        for fault in (Fault.NONE, *ALL_FAULTS):
+            cell = safety.evidence(row, fault)
             # An image that was not timed is there for its power cuts alone.
-            due = row in timed or (not target.image and finding.fault is not Fault.NONE)
-            reasons = finding.reasons or ["Not run."] * (due and not finding.searches)
-            if (
-                row in timed
-                and advice.safety(row) == "unknown"
-                and (doubt := advice.doubt(finding))
-            ):
-                reasons = [doubt]
-            for reason in reasons[: 0 if moot else 2]:
-                groups[finding.fault, reason].append(row)
+            due = row in timed or cell.searches or not (target.image or fault is Fault.NONE)
+            # The recommendation has already said that such a target keeps nothing.
+            moot = fault is Fault.POWER_CUT and target.volatile
+            # Further passes cannot make up for a loss.
+            settled = cell.verdict.tested and safety.level_of(row) is Level.UNSAFE
+            for gap in cell.gaps[:_MOST_GAPS_PER_CELL] if due and not (moot or settled) else []:
+                groups[fault, gap.message].append(row)
     return [
-        f"{_FAULT_PLURALS[fault]} for {listed((row.name for row in rows), 2)} "
-        f"on {listed((row.target for row in rows), 2)}. {clipped(reason, 300)}"
-        for (fault, reason), rows in groups.items()
+        f"{_FAULT_PLURALS[fault]} for {listed(map(row_name, rows), 2)} "
+        f"on {listed((row.target for row in rows), 2)}. {clipped(message, 300)}"
+        for (fault, message), rows in groups.items()
     ]

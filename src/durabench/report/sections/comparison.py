@@ -2,11 +2,12 @@
 
 from statistics import median
 
+from durabench.records.cells import CellResult
 from durabench.report.analysis.checks import Check
 from durabench.report.analysis.comparison import Comparison, Pair, TimeChange
-from durabench.report.analysis.grid import Finding
 from durabench.report.analysis.intervals import CONFIDENCE
 from durabench.report.blocks import Block, Bullets, Line, Section, Table, TableEntry, Tone
+from durabench.report.labels import basis, row_name, verdict_words
 from durabench.report.load.results import Results
 from durabench.report.sections.timings import run_facts, target_facts
 from durabench.report.sections.warnings import cautions, unfinished, warnings_section
@@ -82,7 +83,7 @@ def _verdicts(comparison: Comparison) -> list[Block]:
     for pair in comparison.pairs:
         moved = [change for change in pair.verdicts if change.direction != "same"]
         rows: list[list[str | TableEntry]] = [
-            [c.old.row.name, c.old.fault, _verdict(c.old), _verdict(c.new), c.direction]
+            [row_name(c.old.row), c.old.fault, _verdict(c.old), _verdict(c.new), c.direction]
             for c in moved
         ]
         if rows:
@@ -92,10 +93,10 @@ def _verdicts(comparison: Comparison) -> list[Block]:
     return blocks
 
 
-def _verdict(finding: Finding) -> TableEntry:
+def _verdict(finding: CellResult) -> TableEntry:
     lesser = (s for s in finding.searches if s.verdict is not finding.verdict)
-    note = "; ".join([finding.basis, *(f"{s.verdict}: {s.basis}" for s in lesser)])
-    return TableEntry(finding.wording, finding.tone, note)
+    note = "; ".join([basis(*finding.deciding), *(f"{s.verdict}: {basis(s)}" for s in lesser)])
+    return TableEntry(verdict_words(finding), finding.level.value, note)
 
 
 def _differences(comparison: Comparison) -> list[Block]:

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from durabench.report.analysis.grid import Row
+from durabench.records.cells import Row
 from durabench.report.blocks import Code
+from durabench.report.labels import row_name
 from durabench.report.load.results import Results
 from durabench.snippets.snippet import snippet_named
 
@@ -14,7 +15,7 @@ def snippet(row: Row, results: Results) -> Code | None:
     There is none for a library's adapter, for the user's own class, or for a recipe in minidb.
     """
     text = _stored_source(row, results) or _source_by_name(row)
-    return Code(text, title=row.name) if text else None
+    return Code(text, title=row_name(row)) if text else None
 
 
 def _stored_source(row: Row, results: Results) -> str:

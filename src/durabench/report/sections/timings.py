@@ -1,9 +1,11 @@
 """The tables under the first screen: every timing, and the machines that they came from."""
 
+from durabench.records.results import ResultFile
 from durabench.report.analysis.advice import Advice
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup
 from durabench.report.blocks import Block, Line, Section, Table, TableEntry
-from durabench.report.load.results import Results, Source
+from durabench.report.labels import row_name
+from durabench.report.load.results import Results
 from durabench.report.wording import (
     MISSING,
     counted,
@@ -14,7 +16,6 @@ from durabench.report.wording import (
     target_title,
 )
 
-SAFETY_WORDS = {"safe": "safe", "unsafe": "unsafe", "unknown": "untested"}
 _METHOD = (
     "Medians, from the call to save. Stall: until it returns. Durable: until the data is on stable "
     "storage, with durabench flushing what the strategy did not. Restore: a cold load, or warm where "
@@ -36,7 +37,7 @@ def race_title(advice: Advice, race: TimingGroup) -> str:
 
 def _race_blocks(advice: Advice, race: TimingGroup, wide: bool) -> list[Block]:
     # What a flush gives on such a target must not be called durable.
-    done = "Written" if advice.forgets(race.setting.target) else "Durable"
+    done = "Written" if advice.why_not_durable(race.setting.target) else "Durable"
     headers = ["Strategy", "Safety", "Stall", done, "Restore", "Of raw"]
     headers += ["Speed", "Range", "Extra memory", "Peak disk"] * wide
     rows = [_row(advice, race, speed)[: len(headers)] for speed in race.speeds]
@@ -50,12 +51,13 @@ def _race_blocks(advice: Advice, race: TimingGroup, wide: bool) -> list[Block]:
 
 
 def _row(advice: Advice, race: TimingGroup, speed: StrategyTimings) -> list[str | TableEntry]:
-    safety, share = advice.safety(speed.row), race.share_of_raw(speed)
+    safety, share = advice.safety.level_of(speed.row), race.share_of_raw(speed)
     times_s = speed.samples("durable_s")
     return [
-        speed.row._replace(ranks=1).name,
+        row_name(speed.row._replace(ranks=1)),
         TableEntry(
-            "volatile" if advice.forgets(speed.row.target) else SAFETY_WORDS[safety], safety
+            "volatile" if advice.why_not_durable(speed.row.target) else safety.value,
+            safety.value,
         ),
         duration(speed.median_s("stall_s")),
         duration(speed.median_s("durable_s")),
@@ -87,7 +89,7 @@ def headline(results: Results) -> str:
     return ", ".join(filter(None, [*parts, listed(days)]))
 
 
-def run_facts(source: Source) -> dict[str, str]:
+def run_facts(source: ResultFile) -> dict[str, str]:
     """All that may explain a difference between two runs, but for their targets."""
     run, machine = source.run, source.run.machine
     facts = {
@@ -112,7 +114,7 @@ def run_facts(source: Source) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
-def target_facts(source: Source, name: str) -> dict[str, str]:
+def target_facts(source: ResultFile, name: str) -> dict[str, str]:
     target = source.targets[name]
     facts = {
         "Target": target.name,

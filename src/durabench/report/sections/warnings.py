@@ -5,9 +5,9 @@ from statistics import median, quantiles
 
 from durabench.records.schema import Note
 from durabench.records.sizes import GIB, MIB
-from durabench.report.analysis.grid import FEW_STATES, Grid
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup, races
 from durabench.report.blocks import Bullets, Line, Section
+from durabench.report.labels import row_name
 from durabench.report.load.results import Results
 from durabench.report.wording import duration, listed
 
@@ -33,25 +33,14 @@ def unfinished(results: Results) -> list[Line]:
     ]
 
 
-def recovery_cautions(grid: Grid) -> list[Note]:
-    """What the runs themselves noted, and passes that rest on a handful of states."""
-    notes = list(dict.fromkeys(note for source in grid.sources for note in source.notes))
-    # No budget makes more of a pulled plug.
-    thin = [f for f in grid.findings if f.thin and any(s.tried < s.total for s in f.searches)]
-    if thin:
-        message = (
-            f"A thin search: {listed((f.row.name for f in thin), 3)} passed "
-            f"{listed(f.fault for f in thin)} on a sample of under {FEW_STATES} states."
-        )
-        notes.append(
-            Note(message=message, remedy="Raise --budget or --max-states before relying on it.")
-        )
-    return notes
+def recorded_notes(results: Results) -> list[Note]:
+    """Return what the runs themselves noted."""
+    return list(dict.fromkeys(note for source in results.sources for note in source.notes))
 
 
 def cautions(results: Results) -> list[Note]:
     found = [note for race in races(results) for note in _of_race(results, race)]
-    return list(dict.fromkeys([*recovery_cautions(Grid(results)), *found]))
+    return list(dict.fromkeys([*recorded_notes(results), *found]))
 
 
 def warnings_section(notes: list[Note]) -> list[Section]:
@@ -61,14 +50,14 @@ def warnings_section(notes: list[Note]) -> list[Section]:
 
 def _of_race(results: Results, race: TimingGroup) -> Iterator[Note]:
     where = f"{race.setting.target} at {race.setting.load}"
-    if noisy := [speed.row.name for speed in race.speeds if _is_noisy(speed)]:
+    if noisy := [row_name(speed.row) for speed in race.speeds if _is_noisy(speed)]:
         yield Note(
             message=f"Noise on {where}: the rounds of {listed(noisy, 3)} vary by over {_NOISE:.0%}.",
             remedy="Stop other work on the machine, and raise --rounds.",
         )
     if results.targets[race.setting.target].volatile:
         return
-    if warm := [speed.row.name for speed in race.speeds if speed.restore_warm]:
+    if warm := [row_name(speed.row) for speed in race.speeds if speed.restore_warm]:
         yield Note(
             message=f"Warm read on {where}: the files of {listed(warm, 3)} were not confirmed to "
             "have left the page cache, so their restores may be too fast.",

@@ -19,7 +19,7 @@ from durabench.system.linux import loops
 from durabench.system.scratch.folders import remove_tree, scratch_folder
 
 _CARRIED_BY_ALL = "sync dirsync lazytime noatime discard nodiscard"
-#: A damaged image must not halt this machine. Going read-only stops its writes just the same.
+#: A target that halts its machine at an error also stops writing there. The image does only that.
 _SAFER_OPTIONS = {"errors=panic": "errors=remount-ro"}
 #: With these, a file's data bypasses the block layer, where the engine records it.
 _DAX_OPTIONS = {"dax", "dax=always"}

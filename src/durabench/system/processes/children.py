@@ -41,6 +41,10 @@ class ChildError(Exception):
     """A child raised, died or hung. The message completes a sentence such as "The writer ..."."""
 
 
+class ChildRaisedError(ChildError):
+    """The child raised an exception, and so neither died nor hung."""
+
+
 def time_limit_s(size_bytes: int) -> float:
     """Return how long one save or load of this size may take before it counts as hung."""
     return _LEAST_TIME_LIMIT_S + size_bytes / _SLOWEST_BYTES_PER_S
@@ -155,7 +159,7 @@ class Child:
         except (EOFError, TimeoutError):
             raise self._died() from None
         if isinstance(message, _Raised):
-            raise message.error or ChildError(f"raised {message.text}")
+            raise message.error or ChildRaisedError(f"raised {message.text}")
         return message
 
     def exited(self) -> bool:

@@ -9,8 +9,9 @@ from durabench.phases import Phase
 from durabench.report.analysis.advice import Advice
 from durabench.report.analysis.intervals import TICK_S
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup
+from durabench.report.labels import row_name
 from durabench.report.render.plots.canvas import COLOURS, GREY, Plot, finished, label, new_axes
-from durabench.report.sections.timings import SAFETY_WORDS, race_title
+from durabench.report.sections.timings import race_title
 
 _FILLS: dict[str, dict[str, Any]] = {
     "safe": {"facecolor": COLOURS[0], "edgecolor": COLOURS[0]},
@@ -38,7 +39,7 @@ def _bars(title: str, speeds: list[StrategyTimings]) -> Axes:
     axes = new_axes(title, 1.55 + 0.2 * len(speeds))
     axes.set_yticks(
         range(len(speeds)),
-        [label(speed.row._replace(ranks=1).name) for speed in speeds],
+        [label(row_name(speed.row._replace(ranks=1))) for speed in speeds],
         fontsize=8,
     )
     axes.set_ylim(len(speeds) - 0.4, -0.6)
@@ -83,10 +84,12 @@ def shares(advice: Advice, race: TimingGroup) -> Plot:
     axes = _bars(title, speeds)
     parts, legend = [race.share_of_raw(speed) or 0 for speed in speeds], {}
     for safety, fill in _FILLS.items():
-        if places := [p for p, speed in enumerate(speeds) if advice.safety(speed.row) == safety]:
+        if places := [
+            p for p, speed in enumerate(speeds) if advice.safety.level_of(speed.row) == safety
+        ]:
             bars = axes.barh(places, [parts[place] for place in places], height=0.7, **fill)
             axes.bar_label(bars, fmt="{:.0%}", padding=3, fontsize=8)
-            legend[SAFETY_WORDS[safety]] = bars
+            legend[safety] = bars
     axes.axvline(1, color=GREY, linewidth=0.8, linestyle="--", zorder=0.9)
     axes.set_xlim(0, max(1, *parts) * 1.18)
     axes.locator_params("x", nbins=3)

@@ -24,7 +24,7 @@ class Gallery:
 def comparison_galleries(advice: Advice) -> list[Gallery]:
     """For each target, of the setting that its recommendation comes from."""
     races = [choice.race for choice in advice.choices]
-    lasting = [race for race in races if not advice.forgets(race.setting.target)]
+    lasting = [race for race in races if not advice.why_not_durable(race.setting.target)]
     split = [race for race in races if any(s.middle_round.phases_s for s in race.speeds)]
     return _galleries(
         (

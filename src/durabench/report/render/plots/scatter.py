@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from durabench.report.analysis.advice import Advice
 from durabench.report.analysis.intervals import TICK_S
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup
+from durabench.report.labels import row_name
 from durabench.report.render.plots.canvas import (
     COLOURS,
     GREY,
@@ -18,7 +19,7 @@ from durabench.report.render.plots.canvas import (
     new_axes,
 )
 from durabench.report.sections.answers import PLAIN
-from durabench.report.sections.timings import SAFETY_WORDS, race_title
+from durabench.report.sections.timings import race_title
 
 _MARKS: dict[str, dict[str, Any]] = {
     "safe": {"marker": "o", "color": COLOURS[0], "markersize": 9},
@@ -46,9 +47,9 @@ def _scatter(
     title = race_title(advice, race)
     axes, legend = new_axes(title, 3.3), {}
     for safety, mark in _MARKS.items():
-        if points := [_point(s) for s in race.speeds if advice.safety(s.row) == safety]:
+        if points := [_point(s) for s in race.speeds if advice.safety.level_of(s.row) == safety]:
             (line,) = axes.plot(*zip(*points, strict=True), linestyle="", **mark)
-            legend[SAFETY_WORDS[safety]] = line
+            legend[safety] = line
     log_scale(axes, "x", stalls_s, "Stall")
     log_scale(axes, "y", durables_s, "Durable")
     axes.plot(axes.get_xlim(), axes.get_xlim(), color="black", linewidth=1.4, linestyle=":")
@@ -61,7 +62,7 @@ def _worth_naming(advice: Advice, race: TimingGroup) -> list[StrategyTimings]:
 
     def dullness(speed: StrategyTimings) -> tuple[bool, bool]:
         featured = speed in picked or (speed.row.strategy, speed.row.format) == PLAIN
-        return not featured, advice.safety(speed.row) != "safe"
+        return not featured, advice.safety.level_of(speed.row) != "safe"
 
     return sorted(race.speeds, key=dullness)[:_MOST_NAMED]
 
@@ -70,13 +71,13 @@ def _name_points(advice: Advice, axes: Axes, speeds: list[StrategyTimings]) -> N
     """In a column beside the plot, in order of height: names by their points would collide."""
     for place, speed in enumerate(sorted(speeds, key=lambda speed: _point(speed)[1])):
         axes.annotate(
-            label(speed.row._replace(ranks=1).name),
+            label(row_name(speed.row._replace(ranks=1))),
             _point(speed),
             (1.04, (place + 0.5) / len(speeds)),
             textcoords="axes fraction",
             va="center",
             fontsize=8,
-            color=COLOURS[0] if advice.safety(speed.row) == "safe" else GREY,
+            color=COLOURS[0] if advice.safety.level_of(speed.row) == "safe" else GREY,
             zorder=1,
             arrowprops={"arrowstyle": "-", "color": "#b6bdc9", "lw": 0.6, "relpos": (0, 0.5)},
         )

@@ -12,6 +12,7 @@ from durabench.records.sizes import GIB, MIB
 from durabench.report.analysis.advice import Advice
 from durabench.report.analysis.intervals import TICK_S
 from durabench.report.analysis.timings import StrategyTimings, sustained_runs
+from durabench.report.labels import row_name
 from durabench.report.render.plots.canvas import COLOURS, Plot, finished, label, log_scale, new_axes
 from durabench.report.wording import size, target_title
 
@@ -31,7 +32,7 @@ def by_size(advice: Advice) -> Iterator[Plot]:
     targets: dict[str, _Series] = defaultdict(lambda: defaultdict(list))
     for speed in _timed(advice):
         point = (speed.size_bytes, max(speed.median_s("durable_s"), TICK_S))
-        targets[speed.row.target][speed.row.name].append(point)
+        targets[speed.row.target][row_name(speed.row)].append(point)
     for name, series in targets.items():
         yield from _lines(_title(advice, name), _with_a_trend(series), dress)
 
@@ -46,7 +47,7 @@ def by_ranks(advice: Advice) -> Iterator[Plot]:
         # Runs keep either the whole bank or each rank's shard the same as the ranks grow.
         for held in (size(speed.size_bytes), f"{size(speed.size_bytes / (row.ranks or 1))} a rank"):
             point = (row.ranks or 1, speed.bytes_per_s)
-            groups[row.target, held][row._replace(ranks=1).name].append(point)
+            groups[row.target, held][row_name(row._replace(ranks=1))].append(point)
     for (name, held), series in groups.items():
         yield from _rates(f"{_title(advice, name)}, {held}", _with_a_trend(series), dress)
 
@@ -61,7 +62,7 @@ def over_time(advice: Advice) -> Iterator[Plot]:
 
     targets: dict[str, _Series] = defaultdict(dict)
     for run in runs:
-        series, name = targets[run.row.target], f"{run.row.name}, {size(run.size_bytes)}"
+        series, name = targets[run.row.target], f"{row_name(run.row)}, {size(run.size_bytes)}"
         series[f"{name} #{len(series) + 1}" if name in series else name] = _course(run, unit_s)
     for name, series in targets.items():
         yield from _rates(_title(advice, name), series, dress)

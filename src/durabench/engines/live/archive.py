@@ -1,7 +1,4 @@
-"""Keeps a failing state whole, because a live fault cannot be made the same way twice.
-
-A recording is a zip of the directory. One is kept for each verdict of a search, for small banks only.
-"""
+"""Keeps a live crash state as a zip of its directory, because no live fault strikes the same way twice."""
 
 import io
 import os
@@ -12,52 +9,38 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from durabench.engines.engine import Rebuilt
 from durabench.engines.live.attempt import Attempt
 from durabench.records.errors import BadInputError
+from durabench.records.result_writer import unused_path
 from durabench.records.schema import Outcome
 from durabench.records.sizes import MIB
-from durabench.records.verdicts import EngineName, Fault, Verdict
-from durabench.subjects.subject import Judgement, Rebuilt, Search
+from durabench.subjects.judge import Keep
 from durabench.system.linux.cache import disk_usage_bytes
 
 _VERSION = 1
+#: The zip waits in memory for the verdict, so a larger directory is not kept.
 _MAX_BYTES = 256 * MIB
 _FILES, _OPERATIONS = "files", "operations.txt"
 
 
-class Keeper:
-    def __init__(self, search: Search) -> None:
-        self._search = search
-        self._kept: set[Verdict] = set()
-        self._archive: bytes | None = None
+def captured(run: Attempt) -> Keep | None:
+    """Copy the directory now, before the judge's next save changes it, and return how to store it."""
+    archive = _archived(run) if disk_usage_bytes(run.directory) <= _MAX_BYTES else None
+    if archive is None:
+        return None
 
-    def look(self, run: Attempt) -> None:
-        """Call it before the judge, whose next save changes the directory."""
-        self._archive = None
-        if self._search.recordings and disk_usage_bytes(run.directory) <= _MAX_BYTES:
-            self._archive = _archived(run)
+    def keep(folder: Path, search_name: str) -> dict[str, JsonValue]:
+        path = unused_path(folder / f"{search_name}-live.zip")
+        try:
+            path.write_bytes(archive)
+        except OSError:
+            # The space that it took may be what the result file needs.
+            path.unlink(missing_ok=True)
+            raise
+        return {"version": _VERSION, "recording": path.name}
 
-    def outcome(self, fault: Fault, judgement: Judgement, point: str, position: int) -> Outcome:
-        """Of the state last looked at, which is kept if it is the first to fail in this way."""
-        return self._search.outcome(
-            fault,
-            EngineName.LIVE,
-            judgement,
-            point=point,
-            trial=self._search.name,
-            position=position,
-            replay=self._keep(judgement.verdict),
-        )
-
-    def _keep(self, verdict: Verdict) -> dict[str, JsonValue] | None:
-        recordings = self._search.recordings
-        if not (recordings and self._archive and verdict.unsafe) or verdict in self._kept:
-            return None
-        self._kept.add(verdict)
-        name = f"{self._search.name}-{verdict}.zip"
-        recordings.mkdir(parents=True, exist_ok=True)
-        (recordings / name).write_bytes(self._archive)
-        return {"version": _VERSION, "recording": name}
+    return keep
 
 
 def _archived(run: Attempt) -> bytes | None:
@@ -80,6 +63,7 @@ def _archived(run: Attempt) -> bytes | None:
 
 @contextmanager
 def rebuilt(outcome: Outcome, recordings: Path, scratch: Path) -> Iterator[Rebuilt]:
+    """Unpack a kept state into ``scratch``."""
     replay = outcome.replay or {}
     path = recordings / Path(str(replay.get("recording"))).name
     if replay.get("version") != _VERSION:

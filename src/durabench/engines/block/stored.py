@@ -1,4 +1,4 @@
-"""What a replay needs, kept beside the result: a folder for each search.
+"""A block recording as it is stored beside the result, in a folder for each search.
 
 ``base.*`` is the log of making the filesystem and its starting state. ``SCHEDULE.*`` is a trial's
 log, and ``SCHEDULE.json`` its manifest, which is written last.
@@ -18,11 +18,13 @@ from durabench.records.schema import Count
 VERSION: Final = 1
 BASE: Final = "base"
 
-#: One part of a path, which can lead nowhere else.
+#: A name is one part of a path, so that a recording from anyone can lead nowhere else.
 _Name = Annotated[str, Field(pattern=r"^[^/\x00.][^/\x00]{0,200}$")]
 
 
 class Manifest(BaseModel):
+    """All that a trial's logs do not tell: the filesystem, and what the writer was doing."""
+
     format: Literal["durabench-block"] = "durabench-block"
     version: Literal[1] = VERSION
     filesystem: str
@@ -31,8 +33,8 @@ class Manifest(BaseModel):
     marks: list[Mark]
 
 
-class Reference(BaseModel):
-    """An outcome's ``replay``."""
+class Locator(BaseModel):
+    """Names one crash state of a kept recording. An outcome stores it as ``replay``."""
 
     version: Literal[1] = VERSION
     recording: _Name
@@ -45,7 +47,7 @@ def manifest_path(folder: Path, schedule: str) -> Path:
 
 
 def keep(logs: Path, schedule: str, manifest: Manifest, folder: Path) -> None:
-    """Links the logs where it can, so keeping them writes nothing. A failure leaves no part behind."""
+    """Store a trial. Logs are linked where they can be, and a failure leaves no part behind."""
     folder.mkdir(parents=True, exist_ok=True)
     made = []
     try:

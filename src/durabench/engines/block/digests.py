@@ -1,4 +1,4 @@
-"""Tells crash states that hold the same files, so that one verdict can serve for them all."""
+"""Recognises crash states that hold the same files, so that one verdict can serve for them all."""
 
 import os
 import stat
@@ -12,8 +12,8 @@ from durabench.records.sizes import MIB
 _BUFFER = memoryview(bytearray(MIB))
 
 
-def tree_digest(directory: Path, times: bool = True) -> bytes | None:
-    """Covers all that a loader could go by. ``None`` if any of it is unreadable."""
+def tree_digest(directory: Path) -> bytes | None:
+    """Hash all that a loader could go by, or return ``None`` if any of it is unreadable."""
     digest = xxhash.xxh3_128()
     pending = [directory]
     try:
@@ -24,7 +24,7 @@ def tree_digest(directory: Path, times: bool = True) -> bytes | None:
                 path,
                 status.st_mode,
                 status.st_size,
-                times and status.st_mtime_ns,
+                status.st_mtime_ns,
             ]
             facts += [status.st_nlink, status.st_uid, status.st_gid, _attributes(path)]
             if stat.S_ISLNK(status.st_mode):

@@ -1,0 +1,159 @@
+"""The one search loop. It takes an engine's crash states in turn, and turns each into a record."""
+
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from durabench.engines.budget import Allowance, Budget
+from durabench.engines.engine import Engine, PlannedState, Recording
+from durabench.engines.recordings import StateArchive
+from durabench.records.errors import UntestableError
+from durabench.records.schema import Cell, Note, Outcome, Trial
+from durabench.records.verdicts import Fault, Reason, Verdict
+from durabench.storage.storage import Storage
+from durabench.subjects.judge import Judge
+from durabench.subjects.judgement import Judgement
+from durabench.subjects.subject import Subject
+from durabench.system.processes.children import ChildError
+
+
+@dataclass(frozen=True)
+class PlannedSearch:
+    """One subject to be put through one fault by one engine."""
+
+    engine: Engine
+    subject: Subject
+    fault: Fault
+    storage: Storage
+    #: The columns that each of its records carries.
+    cell: Cell
+    budget: Budget = field(default_factory=Budget)
+    seed: int = 0
+    #: Why it cannot run, if that is known beforehand. It is then recorded as such, and never dropped.
+    skip_reason: Judgement | None = None
+    #: It checks a pass that another engine has given.
+    second_opinion: bool = False
+
+
+@dataclass(frozen=True)
+class StatesTried:
+    """A report of progress, which is shown and never stored."""
+
+    tried: int
+    planned: int
+
+
+Finding = Outcome | Trial | Note | StatesTried
+
+
+def search(
+    planned: PlannedSearch, name: str = "1", recordings: Path | None = None
+) -> Generator[Finding, None, None]:
+    """Yield all that a search finds, which always includes at least one outcome.
+
+    ``name`` begins the ids of its trials, and the names of what it keeps in ``recordings``. Close the
+    generator if you stop early, because it holds processes and mounts.
+    """
+    ending = planned.skip_reason
+    if ending is None:
+        examine = _Loop(planned, name, recordings).examine
+        try:
+            yield from planned.engine.record(
+                planned.subject, planned.fault, planned.storage, planned.seed, examine
+            )
+            return
+        except (UntestableError, ChildError, OSError) as error:
+            ending = Judgement(Verdict.UNTESTED, detail=_explained(error, planned.storage))
+    if planned.second_opinion:
+        ending = replace(ending, reason=Reason.NO_SECOND_OPINION)
+    yield ending.outcome(planned.cell, planned.fault, planned.engine.name)
+
+
+def _explained(error: Exception, storage: Storage) -> str:
+    """Say why a search could not go on. None of these causes is a verdict on the subject."""
+    text = str(error)
+    if isinstance(error, ChildError):
+        text = f"With no fault at all, the writer {error}. Make it run to its end first."
+    elif isinstance(error, OSError):
+        text = (
+            f"The storage refused what the test itself had to do ({error.strerror}). "
+            "Check the free space, and see durabench doctor for the calls that it allows."
+        )
+    return re.sub(rf"{re.escape(str(storage.directory))}/\.durabench-\w+/work", "{scratch}", text)
+
+
+class _Loop:
+    """What a search remembers from one state, and from one recording, to the next."""
+
+    def __init__(self, planned: PlannedSearch, name: str, recordings: Path | None) -> None:
+        self._planned, self._name = planned, name
+        self._judge = Judge(planned.subject)
+        self._allowance = Allowance(planned.budget)
+        self._archive = StateArchive(recordings, name)
+
+    def examine(self, recordings: Iterator[Recording]) -> Iterator[Finding]:
+        for recording in recordings:
+            yield from self._trial(recording)
+            # Making another recording takes time, which is wasted if none of its states can be tried.
+            if recording.share.required == 1 and not self._allowance.allows_more():
+                break
+        if self._archive.failure:
+            yield self._archive.failure
+        if not self._allowance.tried:
+            raise UntestableError(
+                "The engine found no crash state to try.", "Try another --engine."
+            )
+
+    def _trial(self, recording: Recording) -> Iterator[Finding]:
+        planned, allowance = self._planned, self._allowance
+        trial_id = "-".join(filter(None, [self._name, recording.name]))
+        allowance.begin_recording(recording.share)
+        self._archive.begin_recording(recording.shared_copy_bytes)
+        before, tried, required_tried = allowance.tried, 0, 0
+        for state in recording.states:
+            if not allowance.allows(state.required):
+                break
+            outcome = self._outcome(state, trial_id)
+            allowance.spend(self._judge.loads, failed=outcome.verdict.unsafe)
+            yield StatesTried(
+                allowance.tried, int(min(before + recording.planned, planned.budget.states))
+            )
+            if outcome.trial:
+                tried += 1
+                required_tried += state.required
+            # An optional state that the fault missed is only one more that was not tried.
+            if outcome.verdict.tested or state.required:
+                yield outcome
+        yield Trial(
+            **planned.cell.model_dump(),
+            id=trial_id,
+            fault=planned.fault,
+            engine=planned.engine.name,
+            schedule=recording.schedule,
+            states_tried=tried,
+            states_total=recording.planned,
+            required_tried=required_tried,
+            required_total=recording.required,
+            events=recording.events,
+        )
+
+    def _outcome(self, planned_state: PlannedState, trial_id: str) -> Outcome:
+        """Return the verdict on a state. It belongs to the trial only if the fault really struck."""
+        with planned_state.open() as state:
+            judgement = self._judge.verdict_on(state)
+        fault, position = self._planned.fault, state.position
+        if state.reason is Reason.FAULT_MISSED:
+            trial_id, position = "", None
+            if judgement.verdict.unsafe:
+                fault = Fault.NONE
+        return judgement.outcome(
+            self._planned.cell,
+            fault,
+            self._planned.engine.name,
+            point=state.point,
+            trial=trial_id,
+            position=position,
+            # It is kept before it is told, so that an interrupted run can replay all that it showed.
+            replay=self._archive.keep(state, judgement.verdict),
+        )

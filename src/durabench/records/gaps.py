@@ -1,0 +1,150 @@
+"""The reasons why passes may fall short of showing that a cell is safe.
+
+Whatever is in doubt counts as a gap, because a false "safe" is the worst thing that we can say.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from durabench.records.cells import CellResult, Gap, SearchResult
+from durabench.records.first_release import ENOUGH_STATES
+from durabench.records.results import ResultFile
+from durabench.records.schema import Target
+from durabench.records.settling import plug_command, search_command
+from durabench.records.targets import on_local_disk, recovers_alike, why_not_durable
+from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
+
+_EVERY_STATE = ("--budget", "0")
+
+
+def gaps_of(
+    cell: CellResult, elsewhere: list[CellResult], targets: Mapping[str, Target]
+) -> list[Gap]:
+    """Return the cell's gaps. ``elsewhere`` holds the same code and fault on the other targets."""
+    if cell.verdict.unsafe:
+        return []
+    if not cell.verdict.tested:
+        gaps = [gap for search in cell.searches for gap in _untested(search, cell)]
+        return list(dict.fromkeys(gaps))
+    # A real cut is a single crash state. It vouches for the storage, and cannot replace a search.
+    real_cuts = [search for search in cell.searches if search.engine is EngineName.PLUG]
+    storage_proved = any(Reason.CUT_NOT_CONFIRMED not in cut.reasons for cut in real_cuts)
+    by_run: dict[ResultFile, list[SearchResult]] = defaultdict(list)
+    for search in [search for search in cell.searches if search not in real_cuts] or real_cuts:
+        by_run[search.source].append(search)
+    # One run that leaves no doubt is enough, so that a later run can settle an earlier one's gaps.
+    fewest = min((list(_in_one_run(run, storage_proved)) for run in by_run.values()), key=len)
+    return list(dict.fromkeys([*fewest, *_contradicted(cell, elsewhere, targets)]))
+
+
+def _untested(search: SearchResult, cell: CellResult) -> Iterator[Gap]:
+    for outcome in search.outcomes:
+        if outcome.verdict.tested:
+            continue
+        message = outcome.detail or "No reason was recorded."
+        passed = [other.engine for other in cell.searches if other.verdict is Verdict.INTACT]
+        if outcome.reason is Reason.NO_SECOND_OPINION and passed:
+            yield Gap(
+                f"The model could not check the {passed[0]} engine's pass. {message} "
+                "Or name that engine, to rely on it alone.",
+                search_command(search, "--engine", passed[0]),
+            )
+        elif outcome.verdict is Verdict.UNSUPPORTED:
+            yield Gap(message)
+        else:
+            yield Gap(message, search_command(search))
+
+
+def _in_one_run(searches: list[SearchResult], storage_proved: bool) -> Iterator[Gap]:
+    """Yield the gaps that one run leaves in a cell, all of whose states were intact."""
+    stand_ins = [_stand_in(search, storage_proved) for search in searches]
+    if all(stand_ins):
+        yield from filter(None, stand_ins[:1])
+    if not searches[0].source.complete:
+        message = "The run was cut short, and may have had more to try here."
+        yield Gap(message, search_command(searches[0]))
+    for search in searches:
+        yield from _short_of_bound(search)
+        yield from _doubtful_passes(search)
+
+
+def _stand_in(search: SearchResult, storage_proved: bool) -> Gap | None:
+    """Say why a search tells nothing about the target that the user asked about, if it does not."""
+    target, power_cut = search.target, search.outcomes[0].fault is Fault.POWER_CUT
+    if not target.asked:
+        return None
+    elsewhere = search_command(search, directory="DIR_ON_A_DISK")
+    if power_cut and (why := why_not_durable(target)):
+        return Gap(why, elsewhere)
+    if storage_proved:
+        return None
+    if Reason.CUT_NOT_CONFIRMED in search.reasons:
+        return Gap("Nothing shows that the power was cut.", plug_command(search))
+    if not search.engine.simulated:
+        return None
+    if not on_local_disk(target):
+        stand_in = "The model" if search.engine is EngineName.MODEL else "A local image"
+        return Gap(
+            f"{stand_in} is no evidence about {target.host_filesystem or target.filesystem}, "
+            "which is not known to be a local disk.",
+            plug_command(search) if power_cut else search_command(search),
+        )
+    modelled = power_cut and search.engine is EngineName.MODEL and target.journal is False
+    if modelled or Reason.IMAGE_HAD_JOURNAL in search.reasons:
+        stand_in = "the model allows" if modelled else "it did on the image, which had one"
+        return Gap(
+            f"The filesystem has no journal, so a cut can do more damage there than {stand_in}. "
+            "Root can cut the power under an image without one.",
+            search_command(search),
+        )
+    return None
+
+
+def _short_of_bound(search: SearchResult) -> Iterator[Gap]:
+    required = sum(trial.required_total for trial in search.trials.values())
+    tried = sum(min(t.required_tried, t.required_total) for t in search.trials.values())
+    if tried < required:
+        yield Gap(
+            f"The {search.engine} search stopped after {tried:,} of the {required:,} states that "
+            "cover every acknowledgement and flush.",
+            search_command(search, *_EVERY_STATE),
+        )
+
+
+def _doubtful_passes(search: SearchResult) -> Iterator[Gap]:
+    if Reason.BLIND_CHECK in search.reasons:
+        yield Gap(
+            "--check does not mention {dir}, so it may never have looked at the crash states. Have it "
+            "read the program's files under {dir}.",
+            search_command(search),
+        )
+    if Reason.FEW_STATES in search.reasons:
+        message = f"Under {ENOUGH_STATES} states are too few to show it safe."
+        yield Gap(message, search_command(search, *_EVERY_STATE))
+    if Reason.NO_SECOND_OPINION in search.reasons:
+        message = f"The model did not check the {search.engine} engine's pass."
+        yield Gap(message, search_command(search))
+    strategy = search.strategy
+    unchecked = strategy.exposes_unfinished_files and not strategy.loader_verifies
+    if unchecked and search.outcomes[0].fault is Fault.POWER_CUT:
+        yield Gap(
+            "A hole in its newest file would load unnoticed. Use marker, or --format numpy.",
+            search_command(search, "--engine", EngineName.MODEL, on_image=False),
+        )
+
+
+def _contradicted(
+    cell: CellResult, elsewhere: list[CellResult], targets: Mapping[str, Target]
+) -> Iterator[Gap]:
+    """Yield a gap if the same code failed on another target in a way that may apply here too."""
+    failed = [other.row.target for other in elsewhere if other.verdict.unsafe]
+    if cell.fault is Fault.POWER_CUT:
+        # No two searches see the same block writes, so even a full one cannot overrule a loss.
+        here = targets[cell.row.target]
+        if alike := [name for name in failed if recovers_alike(here, targets[name])]:
+            yield Gap(f"It passed here, but failed on {alike[0]}, which is mounted alike.")
+    elif failed and any(search.tried < search.total for search in cell.searches):
+        yield Gap(
+            f"A sample passed here, but it failed on {failed[0]}.",
+            search_command(cell.searches[0], *_EVERY_STATE),
+        )

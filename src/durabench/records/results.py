@@ -1,0 +1,140 @@
+"""The records of one result file, sorted by kind."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self, TypeVar
+
+from durabench.records.first_release import upgraded
+from durabench.records.result_reader import read_result
+from durabench.records.schema import (
+    Baseline,
+    Cell,
+    End,
+    Note,
+    Outcome,
+    Record,
+    Run,
+    Target,
+    Timing,
+    Trial,
+    Wanted,
+)
+from durabench.records.verdicts import Fault, Verdict
+
+_OnTarget = TypeVar("_OnTarget", Timing, Baseline, Outcome, Trial, Wanted)
+
+
+@dataclass(frozen=True, eq=False)
+class ResultFile:
+    """All that one run recorded."""
+
+    path: Path
+    label: str
+    run: Run
+    #: ``complete``, ``interrupted`` or ``failed``.
+    status: str
+    #: The targets, by the name that the other records use. ``Target.name`` stays as it was recorded.
+    targets: dict[str, Target]
+    wanted: list[Wanted]
+    timings: list[Timing]
+    baselines: list[Baseline]
+    outcomes: list[Outcome]
+    trials: list[Trial]
+    notes: list[Note]
+
+    @classmethod
+    def read(cls, path: Path, label: str = "") -> Self:
+        return cls.of(read_result(path), path, label)
+
+    @classmethod
+    def of(cls, records: Sequence[Record], path: Path = Path(), label: str = "") -> Self:
+        """Sort a run's records, which begin with its ``Run``."""
+        records = upgraded(_with_every_target(records))
+        run, last = records[0], records[-1]
+        assert isinstance(run, Run)
+        status = last.status if isinstance(last, End) else "interrupted"
+        outcomes = [record for record in records if isinstance(record, Outcome)]
+        trials = [record for record in records if isinstance(record, Trial)]
+        return cls(
+            path,
+            label or run.label,
+            run,
+            status,
+            {record.name: record for record in records if isinstance(record, Target)},
+            run.wanted or [],
+            [record for record in records if isinstance(record, Timing)],
+            [record for record in records if isinstance(record, Baseline)],
+            outcomes + _unfinished(outcomes, trials, complete=status == "complete"),
+            trials,
+            [record for record in records if isinstance(record, Note)],
+        )
+
+    @property
+    def complete(self) -> bool:
+        return self.status == "complete"
+
+    @cached_property
+    def failed_controls(self) -> list[Outcome]:
+        return [o for o in self.outcomes if o.fault is Fault.NONE and o.verdict.unsafe]
+
+    def with_targets(self, names: dict[str, str]) -> Self:
+        """Return a copy that keeps only the targets in ``names``, each under its new name."""
+        if names == {name: name for name in self.targets}:
+            return self
+
+        def moved(records: list[_OnTarget]) -> list[_OnTarget]:
+            kept = (record for record in records if record.target in names)
+            return [record.model_copy(update={"target": names[record.target]}) for record in kept]
+
+        return replace(
+            self,
+            targets={new: self.targets[old] for old, new in names.items()},
+            wanted=moved(self.wanted),
+            timings=moved(self.timings),
+            baselines=moved(self.baselines),
+            outcomes=moved(self.outcomes),
+            trials=moved(self.trials),
+        )
+
+
+def search_key(record: Outcome | Trial) -> tuple[object, ...]:
+    """Return a key that is equal for the records of one cell under one fault by one engine."""
+    return (
+        *(record.target, record.filesystem, record.strategy, record.format),
+        *(record.size_bytes, record.ranks, record.fault, record.engine),
+    )
+
+
+def _with_every_target(records: Sequence[Record]) -> list[Record]:
+    """Add a bare ``Target`` for each one that is named in the file and not described there."""
+    run = records[0]
+    assert isinstance(run, Run)
+    described = {record.name for record in records if isinstance(record, Target)}
+    named = {cell.target: "unknown" for cell in run.wanted or []}
+    named |= {r.target: r.filesystem for r in records if isinstance(r, Cell | Baseline)}
+    bare = [Target(name=name, filesystem=named[name]) for name in named if name not in described]
+    return [run, *bare, *records[1:]]
+
+
+def _unfinished(outcomes: list[Outcome], trials: list[Trial], complete: bool) -> list[Outcome]:
+    """Return an ``untested`` outcome for each search that was interrupted or has lost records."""
+    judged = Counter(outcome.trial for outcome in outcomes)
+    closed = {trial.id for trial in trials if judged[trial.id] >= trial.states_tried}
+    suspects: list[Outcome | Trial] = [trial for trial in trials if trial.id not in closed]
+    suspects += [outcome for outcome in outcomes if outcome.trial and outcome.trial not in closed]
+    detail = "Some of this search's records are missing from the file. Run it again."
+    if not complete:
+        # The last search may have had more trials to come, even if it stopped between two.
+        suspects += [outcome for outcome in outcomes[-1:] if outcome.fault is not Fault.NONE]
+        detail = "The run ended before this search did. Run it again to the end."
+    return [
+        Outcome(
+            **suspect.model_dump(include={*Cell.model_fields, "fault", "engine"}),
+            verdict=Verdict.UNTESTED,
+            detail=detail,
+        )
+        for suspect in {search_key(suspect): suspect for suspect in suspects}.values()
+    ]

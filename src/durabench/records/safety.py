@@ -1,0 +1,132 @@
+"""The one meaning of "safe". The exit status, JUnit, the pytest fixture and the report all use it.
+
+Unsafe means that some crash state was not intact. Safe means that every wanted search ran, on the
+storage that the user asked about or on something that stands for it, that it tried all of its required
+states, and that every state was intact. All else is unknown, and ``gaps`` says why.
+"""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from durabench.records.cells import CellResult, Gap, Level, Row, grouped
+from durabench.records.gaps import gaps_of
+from durabench.records.results import ResultFile
+from durabench.records.settling import cell_command
+from durabench.records.targets import recovers_alike
+from durabench.records.verdicts import ALL_FAULTS, EngineName, Fault
+
+
+def assess(sources: Sequence[ResultFile]) -> "Safety":
+    """Add up the verdicts of one run, or of several whose targets have been named apart."""
+    return Safety(sources)
+
+
+def _worst(levels: Iterable[Level]) -> Level:
+    """Having tested nothing is unknown."""
+    return min(levels, key=list(Level).index, default=Level.UNKNOWN)
+
+
+class Safety:
+    """How safe each cell, each row and the whole of some results are."""
+
+    def __init__(self, sources: Sequence[ResultFile]) -> None:
+        self.sources = sources
+        self.targets = {name: t for source in sources for name, t in source.targets.items()}
+        self._cells = {key: CellResult(*key, found) for key, found in grouped(sources).items()}
+        self._rows_by_code: dict[object, list[Row]] = defaultdict(list)
+        for row in dict.fromkeys(row for row, _ in self._cells):
+            self._rows_by_code[row.code].append(row)
+        self._cells = {key: self._with_gaps(cell) for key, cell in self._cells.items()}
+        #: A strategy's targets stand together, so that filesystems can be compared.
+        self.rows = [row for rows in self._rows_by_code.values() for row in rows]
+        self.faults = [fault for fault in Fault if any(fault is f for _, f in self._cells)]
+
+    @property
+    def cells(self) -> list[CellResult]:
+        """The cells that were tested or wanted, row by row."""
+        keys = ((row, fault) for row in self.rows for fault in self.faults)
+        return [self._cells[key] for key in keys if key in self._cells]
+
+    @property
+    def level(self) -> Level:
+        """The answer to all that was asked, which may have been fewer faults than there are."""
+        unfinished = [Level.UNKNOWN for source in self.sources if not source.complete]
+        return _worst([*(cell.level for cell in self.cells), *unfinished])
+
+    @property
+    def status_of_survey(self) -> int:
+        """The exit status of ``run``, for which an unsafe strategy is a finding and no failure.
+
+        It is still that of an unknown if an image that was asked for could not be tested at all.
+        """
+        if self.level is not Level.UNSAFE:
+            return self.level.exit_status
+        tested = {cell.row.target for cell in self.cells if cell.verdict.tested}
+        missed = any(target.image and name not in tested for name, target in self.targets.items())
+        return (Level.UNKNOWN if missed else Level.SAFE).exit_status
+
+    def level_of(self, row: Row) -> Level:
+        """Whether a strategy is safe on a target under every fault, asked for or not."""
+        return _worst(self.evidence(row, fault).level for fault in (Fault.NONE, *ALL_FAULTS))
+
+    def cell(self, row: Row, fault: Fault) -> CellResult:
+        """Return what was found on the row's own target. It has no searches if nothing ran."""
+        return self._cells.get((row, fault), CellResult(row, fault, []))
+
+    def evidence(self, row: Row, fault: Fault) -> CellResult:
+        """Return all that bears on a cell, including what other targets show about it."""
+        cell = self.cell(row, fault)
+        if fault is Fault.NONE:
+            return self._with_other_controls(cell)
+        if fault is Fault.POWER_CUT and not cell.searches:
+            cell = self._from_like_images(cell)
+        engines = {search.engine for search in cell.searches}
+        if engines == {EngineName.PLUG} and not cell.searches[0].strategy.proven:
+            message = "One real cut is too few to show that the code is safe."
+            return replace(cell, gaps=[*cell.gaps, self._missing(cell, message)])
+        if cell.level is Level.UNKNOWN and not cell.gaps:
+            return replace(cell, gaps=[self._missing(cell, "Not run.")])
+        return cell
+
+    def _elsewhere(self, cell: CellResult) -> list[CellResult]:
+        others = (row for row in self._rows_by_code.get(cell.row.code, []) if row != cell.row)
+        return [self.cell(row, cell.fault) for row in others]
+
+    def _with_gaps(self, cell: CellResult) -> CellResult:
+        if not cell.searches:
+            return replace(cell, gaps=[self._missing(cell, "It was wanted, and never ran.")])
+        return replace(cell, gaps=gaps_of(cell, self._elsewhere(cell), self.targets))
+
+    def _missing(self, cell: CellResult, message: str) -> Gap:
+        name = cell.row.target
+        run = next(source.run for source in self.sources if name in source.targets)
+        return Gap(message, shlex.join(cell_command(run, self.targets[name], cell.row, cell.fault)))
+
+    def _with_other_controls(self, cell: CellResult) -> CellResult:
+        """A failure with no fault is the code's doing, so it counts on every target."""
+        borrowed = [
+            search
+            for other in self._elsewhere(cell)
+            for search in other.searches
+            if search.engine is EngineName.LIVE
+            and (search.verdict.unsafe or (search.verdict.tested and not cell.searches))
+        ]
+        if not borrowed and cell.searches:
+            return cell
+        return self._with_gaps(CellResult(cell.row, cell.fault, [*cell.searches, *borrowed]))
+
+    def _from_like_images(self, cell: CellResult) -> CellResult:
+        """Power cuts that the same run made on an image of a like mount stand for the target's own."""
+        target = self.targets[cell.row.target]
+        images = dict.fromkeys(
+            name
+            for source in self.sources
+            if cell.row.target in source.targets
+            for name, other in source.targets.items()
+            if other.image and recovers_alike(target, other)
+        )
+        twins = [self.cell(cell.row._replace(target=name), cell.fault) for name in images]
+        searches = [search for twin in twins for search in twin.searches]
+        return replace(cell, searches=searches, gaps=[gap for twin in twins for gap in twin.gaps])

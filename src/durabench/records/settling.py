@@ -1,0 +1,64 @@
+"""Writes the commands that would settle an unknown.
+
+A result holds neither a named target's path nor an audited program's commands. Words in capitals
+stand for those.
+"""
+
+import shlex
+
+from durabench.records.cells import Row, SearchResult
+from durabench.records.schema import Run, Target
+from durabench.records.sizes import size_argument
+from durabench.records.verdicts import EngineName, Fault
+
+
+def cell_command(
+    run: Run,
+    target: Target,
+    row: Row,
+    fault: Fault,
+    directory: str = "",
+    on_image: bool = True,
+) -> list[str]:
+    """Return the words of a command that tests one cell with no limits but the default ones."""
+    words = ["durabench", "audit" if run.command == "audit" else "crash"]
+    if directory or target.directory:
+        words.append(directory or target.directory)
+    elif target.asked and not target.image:
+        words.append("DIR")
+    if run.command == "audit":
+        words += ["--setup", "SETUP", "--run", "RUN", "--check", "CHECK"]
+    else:
+        words += [*_strategy_flags(row), "--fault", fault]
+    if row.ranks > 1:
+        words += ["--ranks", str(row.ranks)]
+    if target.image and on_image and fault is Fault.POWER_CUT:
+        words += ["--fs", target.filesystem]
+    return words
+
+
+def search_command(
+    search: SearchResult, *flags: str, directory: str = "", on_image: bool = True
+) -> str:
+    """Return the command that repeats a search, with further ``flags``."""
+    if search.engine is EngineName.PLUG:
+        return plug_command(search, directory)
+    first, run = search.outcomes[0], search.source.run
+    words = cell_command(run, search.target, Row.of(first), first.fault, directory, on_image)
+    if run.command != "audit":
+        words += ["--size", size_argument(first.size_bytes)]
+    return shlex.join([*words, *flags])
+
+
+def plug_command(search: SearchResult, directory: str = "") -> str:
+    """Return the command that begins a real power cut of the search's target."""
+    words = ["durabench", "plug", "write", directory or search.target.directory or "DIR"]
+    if search.source.run.command != "audit":
+        words += _strategy_flags(Row.of(search.outcomes[0]))
+    return shlex.join(words)
+
+
+def _strategy_flags(row: Row) -> list[str]:
+    if row.format in ("torch", "own"):
+        return ["--strategy", row.strategy]
+    return ["--strategy", row.strategy, "--format", row.format]

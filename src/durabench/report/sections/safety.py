@@ -1,0 +1,69 @@
+"""What the verdicts add up to, and for each unknown the reason and the command that would settle it."""
+
+from collections.abc import Iterator
+
+from durabench.records.cells import Level
+from durabench.records.safety import Safety
+from durabench.records.verdicts import ALL_FAULTS, Fault
+from durabench.report.blocks import Block, Code, Line, Section
+from durabench.report.labels import cell_title
+from durabench.report.wording import clipped, listed
+
+_MOST_GAPS_PER_CELL = 3
+_LONGEST_REASON = 600
+SAVER_ALONE = (
+    "No directory was named, so this judges the saver alone, and says nothing about the storage that "
+    "it ran on. To ask about a storage, name a directory on it."
+)
+
+
+def unknown_section(safety: Safety) -> list[Section]:
+    blocks: list[Block] = []
+    for cell in safety.cells:
+        for gap in cell.gaps[:_MOST_GAPS_PER_CELL]:
+            blocks.append(
+                Line(clipped(gap.message, _LONGEST_REASON), f"{cell_title(cell)}:", "unknown")
+            )
+            if gap.command:
+                blocks.append(Code(gap.command, language="sh"))
+    return [Section("Unknown, and what would settle it", blocks)] if blocks else []
+
+
+def conclusion_section(safety: Safety) -> list[Section]:
+    level = safety.level
+    blocks: list[Block] = [Line(_conclusion(safety), f"{level.capitalize()}.", level.value)]
+    if judges_saver_alone(safety):
+        blocks.append(Line(SAVER_ALONE))
+    return [Section("Conclusion", blocks)]
+
+
+def judges_saver_alone(safety: Safety) -> bool:
+    return bool(safety.targets) and not any(target.asked for target in safety.targets.values())
+
+
+def _conclusion(safety: Safety) -> str:
+    if safety.level is Level.UNSAFE:
+        return "Some crash state was not intact."
+    if not safety.cells:
+        return "No crash state was judged, so nothing is known to be safe."
+    if safety.level is Level.UNKNOWN:
+        return "No loss was seen, but the evidence does not show that there is none."
+    faults = [fault for fault in safety.faults if fault is not Fault.NONE]
+    untried = [fault for fault in ALL_FAULTS if fault not in faults]
+    text = f"Every state was intact {f'under {listed(faults)}' if faults else 'with no fault'}."
+    return f"{text} Not asked for: {listed(untried)}." if untried else text
+
+
+def plug_lines(safety: Safety) -> Iterator[str]:
+    """Yield the verdict on the one state of a ``plug check``, and what it is worth."""
+    cell = next(cell for cell in safety.cells if cell.searches)
+    outcome = cell.searches[0].outcomes[0]
+    steps = f"step {outcome.acked_step} was acknowledged, and step {outcome.loaded_step} came back"
+    if outcome.verdict.unsafe:
+        yield f"{outcome.verdict}: {outcome.detail}"
+    elif outcome.loaded_step is not None:
+        yield f"{outcome.verdict}: {steps}"
+    if cell.fault is Fault.NONE:
+        yield "No power cut is known to have happened, so this says nothing about how the drive takes one."
+    for gap in cell.gaps:
+        yield f"Unknown. {gap.message} To settle it: {gap.command}"

@@ -1,0 +1,95 @@
+"""Candidates: each is one thing to be tested on one storage."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from durabench.banks.spec import BankSpec
+from durabench.engines.engine import Engine
+from durabench.records.schema import Cell, StrategyFacts
+from durabench.records.verdicts import Fault
+from durabench.storage.storage import Storage
+from durabench.strategies.contract import StrategySpec
+from durabench.subjects.first_save import FirstSave
+from durabench.subjects.judgement import Judgement
+from durabench.subjects.strategy import StrategySubject
+from durabench.subjects.subject import Subject
+
+
+@dataclass(frozen=True)
+class Candidate(ABC):
+    """Something to be crashed, and where."""
+
+    #: Where it is timed, killed and given errors.
+    storage: Storage
+    #: Where the power is cut under it: the same storage, or images in its directory.
+    cut_on: tuple[Storage, ...]
+    #: Why nothing can be learnt of it, if that is so.
+    skip_reason: Judgement | None = field(default=None, kw_only=True)
+
+    def places(self, fault: Fault) -> tuple[Storage, ...]:
+        return self.cut_on if fault is Fault.POWER_CUT else (self.storage,)
+
+    @abstractmethod
+    def facts(self) -> StrategyFacts: ...
+
+    @abstractmethod
+    def cell(self, storage: Storage) -> Cell: ...
+
+    @abstractmethod
+    def subject_for(self, engine: Engine) -> Subject: ...
+
+    def first_save(self) -> Subject | None:
+        """Return its very first save as a subject, if that needs a search of its own."""
+        return None
+
+    def __str__(self) -> str:
+        cell = self.cell(self.storage)
+        name = f"{cell.strategy} ({cell.format})" if cell.format else cell.strategy
+        return f"{name} on {cell.target}"
+
+
+@dataclass(frozen=True)
+class GivenSubject(Candidate):
+    """A subject that is crashed just as it is: an audited program, or the writer of a real cut."""
+
+    subject: Subject
+    known: StrategyFacts
+
+    def facts(self) -> StrategyFacts:
+        return self.known
+
+    def cell(self, storage: Storage) -> Cell:
+        return storage.cell(self.known.name, self.known.format, self.subject.size_bytes)
+
+    def subject_for(self, engine: Engine) -> Subject:
+        return self.subject
+
+
+@dataclass(frozen=True)
+class StrategyCandidate(Candidate):
+    """A strategy, which gets a control run first, and may be timed too."""
+
+    strategy: StrategySpec
+    #: The bank that searches save.
+    bank: BankSpec
+    timeout_s: float | None = None
+    #: The saves in a trial. The control run raises it for a strategy that does something only later.
+    steps: int | None = None
+
+    def facts(self) -> StrategyFacts:
+        return self.strategy.facts()
+
+    def cell(self, storage: Storage) -> Cell:
+        return storage.cell(self.strategy.name, self.strategy.format, self.bank.size_bytes)
+
+    def subject_for(self, engine: Engine) -> StrategySubject:
+        # A simulated fault is derived from one run, in which the ranks meet in just one order.
+        staggered = self.strategy.users_own and engine.name.simulated
+        return StrategySubject(
+            self.strategy, self.bank, self.steps, self.timeout_s, self.storage.hosts, staggered
+        )
+
+    def first_save(self) -> Subject | None:
+        if not self.strategy.users_own:
+            return None
+        return FirstSave(self.strategy, self.bank, 1, self.timeout_s, self.storage.hosts)

@@ -1,0 +1,56 @@
+"""Refuses a plan that this machine has no room for, or shrinks its bank until it fits."""
+
+from dataclasses import replace
+
+from durabench.banks.shapes import bank_spec
+from durabench.banks.spec import BankSpec
+from durabench.records.errors import BadInputError
+from durabench.records.schema import Note
+from durabench.records.sizes import MIB, format_size, size_argument
+from durabench.runs import needs
+from durabench.runs.plan import Plan
+from durabench.system.processes.teams import Team
+
+
+def fitted(plan: Plan, team: Team, may_shrink: bool) -> Plan:
+    def shortage(candidate: Plan) -> str | None:
+        return next(filter(None, team.gather(needs.shortage(candidate))), None)
+
+    if (lack := shortage(plan)) is None:
+        return plan
+    assert plan.bank
+    # A real checkpoint has a size of its own.
+    for size_bytes in [] if plan.bank.source else _smaller_sizes(plan.bank.size_bytes):
+        smaller = _resized(plan, size_bytes)
+        if shortage(smaller):
+            continue
+        if not may_shrink:
+            raise BadInputError(f"{lack} Try --size {size_argument(size_bytes)}.")
+        note = Note(
+            message=f"The bank was made smaller, to {format_size(size_bytes)}. {lack}",
+            remedy="For the full size, free that much or leave out the strategy or target that needs it.",
+        )
+        return replace(smaller, notes=(*smaller.notes, note))
+    raise BadInputError(f"{lack} Free some, or choose a smaller bank or another directory.")
+
+
+def _smaller_sizes(size_bytes: int) -> list[int]:
+    """Return the powers of two below a size, the largest first, down to 1 MiB."""
+    powers = (1 << exponent for exponent in reversed(range(size_bytes.bit_length())))
+    return [power for power in powers if MIB <= power < size_bytes]
+
+
+def _resized(plan: Plan, size_bytes: int) -> Plan:
+    def capped(bank: BankSpec) -> BankSpec:
+        return (
+            bank_spec(bank.shape, size_bytes, bank.seed) if bank.size_bytes > size_bytes else bank
+        )
+
+    assert plan.bank
+    bank = capped(plan.bank)
+    return replace(
+        plan,
+        bank=bank,
+        timing=plan.timing and replace(plan.timing, bank=bank),
+        candidates=tuple(replace(c, bank=capped(c.bank)) for c in plan.strategy_candidates),
+    )

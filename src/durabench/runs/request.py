@@ -1,0 +1,69 @@
+"""What the user asked for, as typed, and how each flag is read."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from durabench.engines.budget import Budget
+from durabench.engines.engine import Engine
+from durabench.engines.table import ENGINES
+from durabench.records.errors import BadInputError
+from durabench.records.names import choose
+from durabench.records.sizes import parse_duration
+from durabench.records.verdicts import EngineName, Fault
+from durabench.runs.workloads import parse_fault
+
+#: How long a search goes on with optional states, unless a workload says otherwise.
+DEFAULT_BUDGET_S = 60.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of ``run``, ``crash`` and ``audit``. What is left out comes from the workload."""
+
+    directories: Sequence[str] = ()
+    workload: str = "default"
+    size: str | None = None
+    from_checkpoint: Path | None = None
+    strategies: Sequence[str] = ()
+    formats: Sequence[str] = ()
+    filesystems: Sequence[str] = ()
+    faults: Sequence[str] = ()
+    engine: str | None = None
+    rounds: int | None = None
+    seed: int | None = None
+    crash_size: str | None = None
+    budget: str | None = None
+    max_states: int | None = None
+    sustain: str | None = None
+    timeout: str | None = None
+    label: str = ""
+    ranks: int | None = None
+
+    def chosen_engine(self) -> Engine | None:
+        if self.engine is None:
+            return None
+        name = EngineName(choose("engine", self.engine, ENGINES))
+        if self.filesystems and name is not EngineName.BLOCK:
+            raise BadInputError(f"--fs needs the block engine. Drop --fs, or --engine {name}.")
+        return ENGINES[name]
+
+    def chosen_faults(self, default: Sequence[Fault]) -> tuple[Fault, ...]:
+        """Return the faults besides the control run, which is always made."""
+        faults = map(parse_fault, self.faults) if self.faults else default
+        return tuple(fault for fault in dict.fromkeys(faults) if fault is not Fault.NONE)
+
+    def chosen_budget(self, default_s: float = DEFAULT_BUDGET_S) -> Budget:
+        """A time of zero sets no limit on time, and nor does a limit on states alone."""
+        if self.budget is None and self.max_states is None and default_s:
+            return Budget.by_default(default_s)
+        seconds = 0 if self.budget is None else parse_duration(self.budget)
+        return Budget(self.max_states or math.inf, seconds or math.inf)
+
+    def chosen_timeout_s(self) -> float | None:
+        if self.timeout is None:
+            return None
+        if timeout_s := parse_duration(self.timeout):
+            return timeout_s
+        raise BadInputError("Every wait has a bound, so --timeout cannot be 0. Try --timeout 10m.")

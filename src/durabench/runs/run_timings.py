@@ -1,0 +1,200 @@
+"""Turns timed saves into records. A save that does not load back, bit for bit, never becomes a timing.
+
+Every rank runs this in step. A time is the slowest rank's, and memory and disk are the sum of all.
+"""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from durabench.records.schema import Baseline, Note, Record, Timing
+from durabench.records.verdicts import EngineName, Fault
+from durabench.runs.candidates import StrategyCandidate
+from durabench.runs.plan import TimingSettings
+from durabench.runs.sharing import fresh_for
+from durabench.runs.watcher import Watcher
+from durabench.storage.storage import Storage
+from durabench.subjects.judgement import Judgement, without_path
+from durabench.subjects.resume import judge_loaded, load_failed, save_failed
+from durabench.subjects.strategy import room_bytes
+from durabench.system.processes.children import ChildError, call_forked
+from durabench.system.processes.teams import Team
+from durabench.timing.baseline import Raw, raw_write
+from durabench.timing.restore import Restored, restore
+from durabench.timing.saver import Saved, TimedWriter, started_saver
+
+
+class Sample:
+    """One strategy in a fresh directory. It is primed, saves when asked to, and is then restored."""
+
+    def __init__(
+        self, settings: TimingSettings, team: Team, candidate: StrategyCandidate, directory: Path
+    ) -> None:
+        self._team, self._storage, self._strategy = team, candidate.storage, candidate.strategy
+        self._shard, self._limit_s = settings.bank.shard(team.rank, team.size), settings.limit_s
+        self._cell = replace(candidate, bank=settings.bank).cell(candidate.storage)
+        self._directory = directory
+        self._process = ExitStack()
+        self._writer: TimedWriter
+        self._saved: list[Saved]
+        #: The timings and failures so far, which the caller stores.
+        self.records: list[Record] = []
+
+    def prime(self) -> None:
+        """Save until the next save replaces an old checkpoint and reuses buffers, as in a long job."""
+        join = self._team.new_group(self._limit_s)
+
+        def start() -> None:
+            writer = started_saver(
+                self._strategy, self._shard, self._directory, self._limit_s, join
+            )
+            self._writer = self._process.enter_context(writer)
+
+        self._team.together(start)
+        for _ in range(self._strategy.keeps):
+            self.save()
+            self.advance()
+
+    def save(self) -> None:
+        self._saved = self._team.together(self._writer.save)
+
+    def advance(self) -> None:
+        self._team.together(self._writer.advance)
+
+    def stop(self) -> None:
+        self._process.close()
+
+    def timing(self, round_number: int, **more: Any) -> Timing:
+        slowest = max(self._saved, key=lambda saved: saved.durable_s)
+        return Timing(
+            **self._cell.model_dump(),
+            round=round_number,
+            stall_s=max(saved.stall_s for saved in self._saved),
+            ack_s=max(saved.ack_s for saved in self._saved),
+            durable_s=slowest.durable_s,
+            extra_memory_bytes=sum(saved.extra_memory_bytes for saved in self._saved),
+            peak_disk_bytes=sum(self._saved[r].peak_disk_bytes for r in set(self._storage.hosts)),
+            phases_s=slowest.phases_s,
+            io_mode=slowest.io_mode,
+            **more,
+        )
+
+    def verified(self) -> list[Restored] | None:
+        """Load the last save. If that is not what was saved, record the failure and return ``None``."""
+        step, join = self._saved[0].step, self._team.new_group(self._limit_s)
+        saved = (self._strategy, self._shard, self._writer.fingerprint, self._directory, step)
+        try:
+            shards = self._team.together(lambda: restore(*saved, self._limit_s, join))
+        except ChildError as error:
+            self.fail(load_failed(step, error))
+            return None
+        judgement = judge_loaded(step, [shard.loaded for shard in shards])
+        if judgement.verdict.unsafe:
+            self.fail(judgement)
+            return None
+        return shards
+
+    def finish(self, round_number: int) -> None:
+        # The writer ends first, so that its bank and the restored one never share the memory.
+        self._team.together(self.stop)
+        cold = all(self._team.gather(self._storage.evict(self._directory)))
+        if shards := self.verified():
+            timing = self.timing(
+                round_number,
+                restore_s=max(shard.seconds for shard in shards),
+                restore_cold=cold,
+                restore_memory_bytes=sum(shard.memory_bytes for shard in shards),
+            )
+            self.records.append(timing)
+
+    def fail(self, judgement: Judgement) -> None:
+        judgement = replace(judgement, detail=without_path(judgement.detail, self._directory))
+        point = "in a timed round, with no fault"
+        self.records.append(judgement.outcome(self._cell, Fault.NONE, EngineName.LIVE, point=point))
+
+
+@contextmanager
+def sample(settings: TimingSettings, team: Team, candidate: StrategyCandidate) -> Iterator[Sample]:
+    """Yield a new sample. A save that raises, dies or hangs ends the block, and becomes a record."""
+    room = room_bytes(candidate.strategy, settings.bank.size_bytes)
+    with fresh_for(team, candidate.storage, room) as directory:
+        current = Sample(settings, team, candidate, directory)
+        try:
+            yield current
+        except ChildError as error:
+            current.fail(save_failed(error))
+        finally:
+            current.stop()
+
+
+def time_save(
+    settings: TimingSettings, team: Team, candidate: StrategyCandidate, round_number: int
+) -> list[Record]:
+    with sample(settings, team, candidate) as current:
+        current.prime()
+        current.save()
+        current.finish(round_number)
+    return current.records
+
+
+def time_sustained(
+    settings: TimingSettings, team: Team, candidate: StrategyCandidate, watcher: Watcher
+) -> Iterator[Record]:
+    """Save without a pause. Only the last save is verified, since reading would rest the drive's cache."""
+    with sample(settings, team, candidate) as current:
+        current.prime()
+        started_s = time.monotonic()
+        for round_number in itertools.count(1):
+            at_s = time.monotonic() - started_s
+            watcher.states(int(at_s), int(settings.sustain_s))
+            current.save()
+            yield current.timing(round_number, sustained_at_s=at_s)
+            if team.gather(time.monotonic() - started_s >= settings.sustain_s)[0]:
+                break
+            current.advance()
+        team.together(current.stop)
+        current.verified()
+    yield from current.records
+
+
+def baseline_modes(storage: Storage) -> list[str]:
+    return ["buffered"] if "direct" in storage.refused else ["buffered", "direct"]
+
+
+def time_baseline(
+    settings: TimingSettings, team: Team, storage: Storage, io_mode: str, round_number: int
+) -> list[Record]:
+    """Write and flush as many bytes as the bank has, with no serializer."""
+    shard, target = settings.bank.shard(team.rank, team.size), storage.target
+    with fresh_for(team, storage, settings.bank.size_bytes) as scratch:
+        records: list[Record] = [*storage.timing_notes(scratch)]
+        join = team.new_group(settings.limit_s)
+
+        def write() -> Raw | None:
+            join()
+            path, seed = scratch / f"raw-{team.rank}", shard.seed + round_number
+            return raw_write(path, max(shard.size_bytes, 1), seed, io_mode == "direct")
+
+        try:
+            shards = team.together(lambda: call_forked(write, settings.limit_s))
+        except ChildError as error:
+            reason = without_path(str(error), scratch)
+            return [*records, Note(message=f"The {io_mode} baseline on {target.name} {reason}.")]
+    if all(shards):
+        slowest = max(filter(None, shards), key=lambda raw: raw.write_s + raw.flush_s)
+        baseline = Baseline(
+            target=target.name,
+            filesystem=target.filesystem,
+            size_bytes=settings.bank.size_bytes,
+            ranks=team.size,
+            round=round_number,
+            write_s=slowest.write_s,
+            flush_s=slowest.flush_s,
+            io_mode=io_mode,
+        )
+        records.append(baseline)
+    return records

@@ -1,0 +1,53 @@
+"""Where a subject writes. Timing and the engines use every kind of storage through this one role."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from durabench.records.schema import Cell, Note, Target
+from durabench.storage.filesystems import FilesystemSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Storage(ABC):
+    """A target, and the means to get an empty directory on it."""
+
+    #: The user's directory, in which scratch folders and image files are made.
+    directory: Path
+    target: Target
+    #: The calls that it does not allow, each with the system's reason.
+    refused: Mapping[str, str] = field(default_factory=dict)
+    #: For each rank, the lowest rank that sees the same directory as it does.
+    hosts: tuple[int, ...] = (0,)
+
+    @abstractmethod
+    def fresh(self, room_bytes: int) -> AbstractContextManager[Path]:
+        """Return an empty directory with this much room, which inherits nothing from an earlier one."""
+
+    @abstractmethod
+    def evict(self, directory: Path) -> bool:
+        """Drop a ``fresh`` directory's files from every cache, and return whether that succeeded."""
+
+    @abstractmethod
+    def image_filesystem(self) -> FilesystemSpec:
+        """Return the scratch filesystem that stands for this storage, or raise ``UntestableError``."""
+
+    def disk_bytes(self, room_bytes: int) -> int:
+        """Return the space that ``fresh`` takes in the user's directory."""
+        return room_bytes
+
+    def timing_notes(self, directory: Path) -> list[Note]:
+        """Return what a reader must know about times taken in a ``fresh`` directory."""
+        return []
+
+    def cell(self, strategy: str, format: str, size_bytes: int) -> Cell:
+        return Cell(
+            target=self.target.name,
+            filesystem=self.target.filesystem,
+            strategy=strategy,
+            format=format,
+            size_bytes=size_bytes,
+            ranks=len(self.hosts),
+        )

@@ -1,0 +1,122 @@
+"""Checks a strategy's files as a restarted job would: load them, save the next step, and load that.
+
+It all happens in fresh processes, so that nothing which the writer held in memory can help.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from durabench.banks.bank import Bank
+from durabench.banks.fingerprint import Fingerprint, Loaded
+from durabench.banks.spec import BankSpec
+from durabench.records.verdicts import Reason, Verdict
+from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
+from durabench.subjects.judgement import Judgement
+from durabench.system.processes.children import Channel, ChildError
+from durabench.system.processes.groups import barrier, call_group, forked_group
+
+#: The load after the next save is compared with this many earlier steps too, to name a rollback.
+_EARLIER_STEPS = 2
+
+
+def judge_loaded(acked_step: int, shards: Sequence[Loaded | None]) -> Judgement:
+    """Compare what each rank loaded with the step that was acknowledged."""
+    loaded = {rank: shard for rank, shard in enumerate(shards) if shard}
+    if wrong := next((shard for shard in loaded.values() if shard.step is None), None):
+        reason = Reason.WRONG_VALUES if wrong.wrong_values else None
+        return Judgement(Verdict.CORRUPT, acked_step, None, wrong.detail, reason)
+    first_ranks = {shard.step: rank for rank, shard in reversed(loaded.items())}
+    if len(first_ranks) > 1:
+        steps = (f"rank {rank} has step {step}" for step, rank in reversed(first_ranks.items()))
+        detail = "the shards are of different steps: " + ", ".join(steps)
+        return Judgement(Verdict.CORRUPT, acked_step, None, detail)
+    if len(loaded) < len(shards) or (step := loaded[0].step) is None:
+        return Judgement(Verdict.LOST, acked_step, None, "load returned None")
+    if step < acked_step:
+        detail = f"loaded step {step}, but step {acked_step} was acknowledged"
+        return Judgement(Verdict.ROLLED_BACK, acked_step, step, detail)
+    return Judgement(Verdict.INTACT, acked_step, step)
+
+
+def load_failed(acked_step: int, error: ChildError) -> Judgement:
+    return Judgement(Verdict.LOST, acked_step, None, f"load {error}")
+
+
+def save_failed(error: ChildError) -> Judgement:
+    return Judgement(Verdict.STUCK, detail=f"a save {error}", reason=Reason.WRITER_FAILED)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a crash state."""
+
+    bank: BankSpec
+    fingerprint: Fingerprint
+    directory: Path
+
+
+@dataclass(frozen=True)
+class RestartedJob:
+    """A job that starts again on the files that a fault left."""
+
+    strategy: StrategySpec
+    shards: Sequence[Shard]
+    timeout_s: float
+
+    def resume(self, acked_step: int, steps: Sequence[int], then_save: bool = True) -> Judgement:
+        """Return the verdict. ``steps`` are those that were passed to ``save``: no other can count."""
+        ranks, timeout_s = len(self.shards), self.timeout_s
+        judgement, stage = None, "load"
+        try:
+            with forked_group(ranks, partial(self._be_rank, steps=steps), timeout_s) as group:
+                judgement = judge_loaded(acked_step, group.receive(timeout_s))
+                if judgement.verdict.unsafe or judgement.loaded_step is None or not then_save:
+                    return judgement
+                next_step, stage = judgement.loaded_step + 1, "the next save"
+                group.send(next_step)
+                group.receive(timeout_s)
+                stage = "the load after the next save"
+                again = group.receive(timeout_s) if self.strategy.stateless else None
+            again = again or call_group(ranks, partial(self._reload, step=next_step), timeout_s)
+            after = judge_loaded(next_step, again)
+            if after.verdict is Verdict.INTACT:
+                return judgement
+            trouble = f"{stage} did not return it: {after.detail}"
+        except ChildError as error:
+            trouble = f"{stage} {error}"
+        except BrokenPipeError:
+            trouble = f"the process died before {stage}"
+        if judgement is None:
+            return Judgement(Verdict.LOST, acked_step, None, trouble)
+        return Judgement(Verdict.STUCK, acked_step, judgement.loaded_step, trouble)
+
+    def _be_rank(self, channel: Channel, rank: int, steps: Sequence[int]) -> None:
+        """Load, and when told to, train a step and save it over whatever the crash left."""
+        strategy = self._build(rank)
+        channel.send(self._load(strategy, rank, steps))
+        next_step = channel.receive()
+        self._save(strategy, rank, next_step)
+        barrier()
+        channel.send("saved")
+        if self.strategy.stateless:
+            # Such a strategy remembers nothing, so the last load needs no process of its own.
+            del strategy
+            channel.send(self._reload(rank, next_step))
+            channel.receive()  # It waits to be killed, since another rank may need its connection.
+
+    def _build(self, rank: int) -> Strategy:
+        return self.strategy.build(self.shards[rank].directory, self.shards[rank].bank.layout)
+
+    def _load(self, strategy: Strategy, rank: int, steps: Sequence[int]) -> Loaded | None:
+        state = strategy.load()
+        return None if state is None else self.shards[rank].fingerprint.identify(state, steps)
+
+    def _save(self, strategy: Strategy, rank: int, step: int) -> None:
+        bank = Bank(self.shards[rank].bank)
+        bank.advance(step)
+        wait_for_acknowledgement(strategy.save(bank.state, step))
+
+    def _reload(self, rank: int, step: int) -> Loaded | None:
+        return self._load(self._build(rank), rank, range(max(step - _EARLIER_STEPS, 0), step + 1))
