@@ -152,7 +152,7 @@ def by_cause(cells: Cells) -> dict[tuple[str, str], list[str]]:
     found = defaultdict(list)
     for (name, column), finding in cells.items():
         worst = failures(finding)[:1]
-        for cause in [f.cause.reason if f.cause else f.outcome.detail for f in worst] or [
+        for cause in [f.cause.explanation if f.cause else f.outcome.detail for f in worst] or [
             gap.message for gap in finding.gaps
         ]:
             found[name, cause].append(column)
@@ -161,7 +161,7 @@ def by_cause(cells: Cells) -> dict[tuple[str, str], list[str]]:
 
 def replay(finding: CellResult) -> int:
     for failure in failures(finding):
-        if failure.replay_command:
+        if failure.replayable:
             return durabench("replay", str(failure.search.source.path), failure.outcome.id) or 0
     print("This search kept no unsafe state to replay.")
     return 0

@@ -5,11 +5,10 @@ import json
 import pytest
 
 import durabench
-from durabench.report.analysis.advice import Advice
 from durabench.report.load.results import load_results
-from durabench.report.render.plots.galleries import comparison_galleries
+from durabench.report.render.plots.galleries import strategy_galleries
 from durabench.report.render.tables import timings_table
-from tests.report.test_plots import texts
+from tests.report.render.test_plots import texts
 
 
 @pytest.fixture
@@ -30,7 +29,7 @@ def test_the_table_has_the_flush_times(durable_alone):
 
 
 def test_the_plot_has_the_flush_times(durable_alone):
-    plots = texts(comparison_galleries(Advice(durable_alone[0])))
+    plots = texts(strategy_galleries(durable_alone[0]))
     assert {"file flush", "directory flush"} <= set(plots["Where the time goes"][0])
 
 

@@ -1,4 +1,4 @@
-"""Result files made by hand, with known answers."""
+"""Builds made-up result files, whose right reports are known."""
 
 import io
 import json
@@ -52,7 +52,7 @@ def timings(strategy, stall_s, durable_s=None, target=DISK, jitter=JITTER, **cha
         "restore_cold": True,
         "extra_memory_bytes": 2 * GIB if "async" in strategy else 32 * MIB,
         "peak_disk_bytes": 4 * GIB,
-        "phases_s": {"write": ack_s * 0.6, "file_flush": ack_s * 0.3 * ("fsync" in strategy)},
+        "phases_s": {"write": ack_s * 0.6, "file_flush": ack_s * 0.3 if "fsync" in strategy else 0},
     }
     return [
         Timing(
@@ -75,7 +75,7 @@ def baselines(write_s=0.4, flush_s=0.1, io_mode="direct", target=DISK):
 
 
 def events(script):
-    """From text such as ``begin 1; write a; rename a b; ack 1``. An event's position is its place."""
+    """Make events from text such as ``begin 1; write a; rename a b; ack 1``, at positions 1, 2..."""
     made = []
     for position, phrase in enumerate(script.split(";"), start=1):
         word, *rest = phrase.split()
@@ -88,7 +88,7 @@ def events(script):
 
 
 def saves(*phrases, steps=2):
-    """The same calls in each of several saves. ``{n}`` is the step, and ``{old}`` the one before."""
+    """Make the same calls in each of several saves. ``{n}`` is the step, ``{old}`` the one before."""
     one = "; ".join(["begin {n}", *phrases, "ack {n}"])
     return events("; ".join(one.format(n=n, old=n - 1) for n in range(1, steps + 1)))
 
@@ -97,7 +97,7 @@ OVERWRITING = saves("open model.pt", "write model.pt", "close model.pt")
 
 
 def search(strategy, fault, verdicts, engine=None, target=DISK, total=None, **changes):
-    """A state for each verdict, at successive calls of a save that overwrites, and then their trial."""
+    """Return a state for each verdict, at successive calls of an overwriting save, and their trial."""
     engine = engine or ("block" if fault == "power-cut" else "live")
     fields = cell(strategy, target, size_bytes=4 * MIB) | {"fault": fault, "engine": engine}
     fields |= {key: changes.pop(key) for key in ("size_bytes", "ranks", "format") if key in changes}
@@ -124,7 +124,7 @@ def control(strategy, verdict="intact", target=DISK, **changes):
 
 
 def crashed(strategy, target=DISK, none="intact", ranks=1, **verdicts):
-    """The control and all three faults, intact unless named. ``None`` leaves one out."""
+    """Return the control run and all three faults, intact unless named. ``None`` leaves one out."""
     records = control(strategy, none, target, ranks=ranks) if none else []
     for fault in ("kill", "io-error", "power-cut"):
         if verdict := verdicts.get(fault.replace("-", "_"), "intact"):
@@ -166,7 +166,7 @@ def loaded(folder, records, **more):
 
 
 def crowded():
-    """Sixty rows: twenty strategies on three targets."""
+    """Return sixty rows: twenty strategies on three targets."""
     options = ("", "+fsync", "+fsync+dirsync", "+async", "+fsync+dirsync+async")
     names = [p + o for p in ("overwrite", "new-file", "rename", "marker") for o in options]
     records = []
@@ -187,7 +187,7 @@ AWKWARD = '=<img src=x>|*a* [b](c) $x^$ $(id) `d` "\x1b[2J\n[red]数据'
 
 
 def awkward():
-    """Every text that a user chooses is ``AWKWARD``."""
+    """Return records in which every text that a user chooses is ``AWKWARD``."""
     target = DISK.model_copy(update={"name": AWKWARD})
     name = f"{AWKWARD}:Saver"
     failing = search(name, "power-cut", ["lost"], target=target, detail=AWKWARD, point=AWKWARD)

@@ -1,17 +1,50 @@
-"""The words and colours by which every kind of report shows rows, searches and cells."""
+"""The names by which every kind of report shows strategies, targets, searches and cells."""
 
 from collections import defaultdict
 
 from durabench.records.cells import CellResult, Level, Row, SearchResult
+from durabench.records.schema import Target
 from durabench.records.sizes import format_size
 from durabench.records.verdicts import Fault, Verdict
-from durabench.report.wording import counted, listed, strategy_name
+from durabench.report.wording import counted, listed
+from durabench.snippets.recipes import RECIPES
+
+FAULT_NAMES = {
+    Fault.NONE: "No fault",
+    Fault.KILL: "Kill",
+    Fault.IO_ERROR: "I/O error",
+    Fault.POWER_CUT: "Power cut",
+}
+_MOST_SIZES_LISTED = 2
+
+
+def strategy_name(row: Row) -> str:
+    """Name a row's strategy. A recipe's format is added unless it is torch, which is the default."""
+    if row.strategy in RECIPES and row.format != "torch":
+        return f"{row.strategy} ({row.format})"
+    return row.strategy
+
+
+def with_ranks(name: str, ranks: int) -> str:
+    """Add the number of ranks to a name, if there are several."""
+    return f"{name}, {ranks} ranks" if ranks > 1 else name
 
 
 def row_name(row: Row) -> str:
-    """Name the way of saving, without its target."""
-    ranks = f", {row.ranks} ranks" if row.ranks > 1 else ""
-    return strategy_name(row.strategy, row.format) + ranks
+    """Name a row's strategy and ranks, without its target."""
+    return with_ranks(strategy_name(row), row.ranks)
+
+
+def target_title(name: str, target: Target) -> str:
+    """Add to a target's name whatever the name does not already say about its filesystem."""
+    facts = []
+    if target.filesystem not in name:
+        facts.append(target.filesystem)
+    if target.image and "image" not in name:
+        facts.append("loop image")
+    if target.volatile and target.filesystem != "tmpfs":
+        facts.append("in memory")
+    return f"{name} ({', '.join(facts)})" if facts else name
 
 
 def cell_title(cell: CellResult) -> str:
@@ -19,40 +52,40 @@ def cell_title(cell: CellResult) -> str:
     return f"{row_name(cell.row)} on {cell.row.target}, {fault}"
 
 
-def engine_label(search: SearchResult) -> str:
+def _engine_label(search: SearchResult) -> str:
     """Name the engine, and its filesystem where that was not the target's own."""
     filesystem = search.outcomes[0].filesystem
     own = filesystem == search.target.filesystem
     return str(search.engine) if own else f"{search.engine} on {filesystem}"
 
 
-def basis(*searches: SearchResult) -> str:
+def engines_and_sizes(*searches: SearchResult) -> str:
     """Say what verdicts rest on: each engine, with the sizes of bank that it tried."""
-    sizes: dict[str, set[int]] = defaultdict(set)
+    sizes_by_engine: dict[str, set[int]] = defaultdict(set)
     for search in searches:
-        sizes[engine_label(search)].add(search.outcomes[0].size_bytes)
-    # An audited program has no bank.
+        sizes_by_engine[_engine_label(search)].add(search.outcomes[0].size_bytes)
+    # An audited program has no bank, so its size is recorded as zero.
     return ", ".join(
-        f"{engine} at {_span(sorted(found))}" if any(found) else engine
-        for engine, found in sizes.items()
+        f"{engine} at {_size_range(sorted(sizes))}" if any(sizes) else engine
+        for engine, sizes in sizes_by_engine.items()
     )
 
 
-def _span(sizes_bytes: list[int]) -> str:
+def _size_range(sizes_bytes: list[int]) -> str:
     names = list(map(format_size, sizes_bytes))
-    return listed(names) if len(names) < 3 else f"{names[0]} to {names[-1]}"
+    return listed(names) if len(names) <= _MOST_SIZES_LISTED else f"{names[0]} to {names[-1]}"
 
 
 def coverage(search: SearchResult) -> str:
     """Say what a search rests on, and how much of it was tried."""
     if not search.tried:
-        return basis(search)
+        return engines_and_sizes(search)
     states = counted(search.total, "state")
     if search.tried < search.total:
         states = f"{search.tried:,} of {states}"
     elif search.total > 1:
         states = f"all {states}"
-    return f"{basis(search)}, tried {states}"
+    return f"{engines_and_sizes(search)}, tried {states}"
 
 
 def verdict_words(cell: CellResult) -> str:

@@ -1,48 +1,48 @@
-"""Figures, names and users' text, as every kind of report writes them."""
+"""Writes numbers, lists and the user's own text in the same way for every kind of report."""
 
 import os
 import re
 import shlex
 from collections.abc import Iterable
 
-from durabench.records.schema import Target
 from durabench.records.sizes import format_size
-from durabench.records.verdicts import Fault
-from durabench.snippets.recipes import PLACEMENTS
 
+#: What a table shows where it has no value.
 MISSING = "-"
-FAULT_NAMES = {
-    Fault.NONE: "No fault",
-    Fault.KILL: "Kill",
-    Fault.IO_ERROR: "I/O error",
-    Fault.POWER_CUT: "Power cut",
-}
+
+_ELLIPSIS = "..."
+_MINUTE_S, _HOUR_S = 60, 3600
+#: From this share of a power of ten upward, a number rounds up to that power at three digits.
+_ROUNDS_UP = 0.9995
 
 
 def printable(text: str) -> str:
-    """One line, with control characters spelt out, so that a terminal or XML parser obeys none."""
+    """Spell out control characters, line breaks included, so that no terminal or parser obeys them."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def clipped(text: str, characters: int) -> str:
-    """Loses the middle, since paths and names differ at both ends."""
+    """Shorten text by cutting out its middle, because paths and names may differ at either end."""
     if len(text) <= characters:
         return text
-    half = (characters - 3) // 2
-    return f"{text[:half]}...{text[-half:]}"
+    half = (characters - len(_ELLIPSIS)) // 2
+    return text[:half] + _ELLIPSIS + text[-half:]
 
 
 def shell_word(text: str) -> str:
+    """Quote text as one argument of a shell command, using only printable characters."""
     if text.isprintable():
         return shlex.quote(text)
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
 
 
-def figure(value: float) -> str:
-    """Three digits, never in scientific notation."""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.{1 if value >= 9.995 else 2}f}"
+def three_digits(value: float) -> str:
+    """Write a number with at least three digits, and never in scientific notation."""
+    if value >= 100 * _ROUNDS_UP:
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 10 * _ROUNDS_UP else f"{value:.2f}"
 
 
 def duration(time_s: float | None) -> str:
@@ -50,15 +50,17 @@ def duration(time_s: float | None) -> str:
         return MISSING
     if time_s == 0:
         return "0 s"
-    if time_s < 0.9995:
-        return f"{figure(time_s * 1000)} ms"
-    if time_s < 120:
-        return f"{figure(time_s)} s"
-    return f"{figure(time_s / 60)} min" if time_s < 7200 else f"{figure(time_s / 3600)} h"
+    if time_s < _ROUNDS_UP:
+        return f"{three_digits(time_s * 1000)} ms"
+    if time_s < 2 * _MINUTE_S:
+        return f"{three_digits(time_s)} s"
+    if time_s < 2 * _HOUR_S:
+        return f"{three_digits(time_s / _MINUTE_S)} min"
+    return f"{three_digits(time_s / _HOUR_S)} h"
 
 
 def round_duration(time_s: float) -> str:
-    """For a figure that was chosen, not measured."""
+    """Write a duration that the user chose, as "5 min" and not as "5.00 min"."""
     return re.sub(r"\.0+ ", " ", duration(time_s))
 
 
@@ -71,25 +73,13 @@ def rate(bytes_per_s: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Write "1 state" or "2,000 states"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(items: Iterable[str], most: int = 4) -> str:
-    """The distinct items, as in a sentence."""
+    """Write the distinct items as "a, b and c". Two or more past ``most`` are only counted."""
     names = list(dict.fromkeys(items))
     if len(names) > most + 1:
         names[most:] = [f"{len(names) - most} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-
-
-def strategy_name(strategy: str, format: str) -> str:
-    """Only a recipe has a choice of format, and torch goes without saying."""
-    chosen = strategy.partition("+")[0] in PLACEMENTS and format != "torch"
-    return f"{strategy} ({format})" if chosen else strategy
-
-
-def target_title(name: str, target: Target) -> str:
-    facts = [] if target.filesystem in name else [target.filesystem]
-    facts += ["loop image"] * (target.image and "image" not in name)
-    facts += ["in memory"] * (target.volatile and target.filesystem != "tmpfs")
-    return f"{name} ({', '.join(facts)})" if facts else name

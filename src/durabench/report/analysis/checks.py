@@ -1,79 +1,88 @@
 """Turns a comparison into a pass or a failure, for CI. What could not be checked is never a pass."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
 from durabench.report.analysis.comparison import Comparison
+from durabench.report.analysis.intervals import FEWEST_ROUNDS
+from durabench.report.analysis.verdict_changes import Direction
 from durabench.report.labels import cell_title, verdict_words
 
 _PERCENTAGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*%")
+_FAILED_STATUS, _UNCHECKED_STATUS = 1, 3
 
 
 @dataclass(frozen=True)
-class Check:
-    failures: list[str]
-    doubts: list[str]
+class RegressionCheck:
+    """What the ``--fail-on`` flags of ``durabench compare`` found, with a sentence for each thing."""
+
+    #: What was shown to be worse in the new result.
+    regressions: list[str] = field(default_factory=list)
+    #: What the two results are not enough to decide.
+    unchecked: list[str] = field(default_factory=list)
 
     @property
     def exit_status(self) -> int:
-        return 1 if self.failures else 3 if self.doubts else 0
+        if self.regressions:
+            return _FAILED_STATUS
+        return _UNCHECKED_STATUS if self.unchecked else 0
 
 
 def parse_slowdown(text: str) -> float:
-    """The sign is required, since a bare 1.1 could be a ratio, a share or a percentage."""
+    """Read "10%" as 0.1. The sign is required, since 1.1 could be a ratio, a share or a percentage."""
     match = _PERCENTAGE.fullmatch(text.strip())
     if not match:
         raise BadInputError(f"{quoted(text)} is not a percentage. Write it like 10% or 2.5%.")
     return float(match[1]) / 100
 
 
-def check(comparison: Comparison, max_slowdown: float | None, verdicts: bool) -> Check:
-    found = Check([], [])
+def check(comparison: Comparison, max_slowdown: float | None, verdicts: bool) -> RegressionCheck:
+    """Check the times if ``max_slowdown`` is given, and the verdicts if ``verdicts`` is true."""
+    found = RegressionCheck()
     if max_slowdown is not None:
         _check_times(comparison, max_slowdown, found)
     if verdicts:
         _check_verdicts(comparison, found)
     if max_slowdown is not None or verdicts:
-        sources = [*comparison.old.sources, *comparison.new.sources]
-        found.doubts.extend(
-            f"{s.path} is of a run that did not finish." for s in sources if not s.complete
-        )
+        for file in [*comparison.old.sources, *comparison.new.sources]:
+            if not file.complete:
+                found.unchecked.append(f"{file.path} is of a run that did not finish.")
     return found
 
 
-def _check_times(comparison: Comparison, max_slowdown: float, found: Check) -> None:
-    changes = [
-        (p.new_target, change) for p in comparison.pairs for change in p.times if not change.raw
-    ]
-    few = False
+def _check_times(comparison: Comparison, max_slowdown: float, found: RegressionCheck) -> None:
+    changes = [(p.new_target, c) for p in comparison.pairs for c in p.times if not c.raw]
+    too_few_rounds = False
     for target, change in changes:
-        what = f"{change.name} on {target} at {change.load}, {change.measure}"
+        what = f"{change.name} on {target} at {change.size_label}, {change.measure_label}"
         interval = change.ratio.interval
-        few |= interval is None
-        if change.unlike:
-            found.doubts.append(f"{what}: {change.unlike}.")
-        elif interval and interval[0] > 1 + max_slowdown:
-            found.failures.append(
-                f"{what}: {change.ratio}, over the {max_slowdown * 100:g}% allowed."
-            )
-    if few:
-        found.doubts.append("Too few rounds to show a slowdown. Run both with --rounds 4 or more.")
+        too_few_rounds |= interval is None
+        if change.why_incomparable:
+            found.unchecked.append(f"{what}: {change.why_incomparable}.")
+        elif interval and min(interval) > 1 + max_slowdown:
+            allowed = f"{max_slowdown * 100:g}%"
+            found.regressions.append(f"{what}: {change.ratio}, over the {allowed} allowed.")
+    if too_few_rounds:
+        found.unchecked.append(
+            f"Too few rounds to show a slowdown. Run both with --rounds {FEWEST_ROUNDS} or more."
+        )
     if not changes:
-        found.doubts.append("No timings could be compared.")
-    found.doubts.extend(f"{name} was not timed again." for name in comparison.only_old)
+        found.unchecked.append("No timings could be compared.")
+    found.unchecked.extend(f"{name} was not timed again." for name in comparison.timed_only_in_old)
 
 
-def _check_verdicts(comparison: Comparison, found: Check) -> None:
+def _check_verdicts(comparison: Comparison, found: RegressionCheck) -> None:
     changes = [change for pair in comparison.pairs for change in pair.verdicts]
     for change in changes:
-        what = f"{cell_title(change.new)}: {verdict_words(change.new)} ({change.direction})."
-        if change.regressed:
-            found.failures.append(what)
-        elif change.direction == "no longer tested":
-            found.doubts.append(what)
-    found.failures.extend(comparison.no_longer_durable)
+        direction = change.direction
+        what = f"{cell_title(change.new)}: {verdict_words(change.new)} ({direction})."
+        if direction in (Direction.WORSE, Direction.NEW_AND_UNSAFE):
+            found.regressions.append(what)
+        elif direction is Direction.NO_LONGER_TESTED:
+            found.unchecked.append(what)
+    found.regressions.extend(comparison.no_longer_durable)
     if not any(change.new.verdict.tested for change in changes):
-        found.doubts.append("No verdicts could be compared.")
-    found.doubts.extend(f"Nothing stands for {name} now." for name in comparison.dropped_targets)
+        found.unchecked.append("No verdicts could be compared.")
+    found.unchecked.extend(f"Nothing stands for {name} now." for name in comparison.dropped_targets)

@@ -1,4 +1,8 @@
-"""How often to save, and the share of a job's time that then goes into work that is kept."""
+"""Works out how often a training job should save, and the goodput that it then gets.
+
+*Goodput* is the share of the job's time that goes into work which is kept. The *stall* is how long a save
+holds up training, and the *lag* is how much longer it takes for the checkpoint to become durable.
+"""
 
 import math
 from dataclasses import dataclass
@@ -16,6 +20,7 @@ class TrainingJob:
 
     #: ``None`` stands for the size that was measured.
     checkpoint_bytes: int | None = None
+    #: The mean time between failures.
     mtbf_s: float = DEFAULT_MTBF_S
     restart_s: float = DEFAULT_RESTART_S
 
@@ -28,7 +33,7 @@ DEFAULT_JOB = TrainingJob()
 
 
 def daly_interval_s(stall_s: float, mtbf_s: float) -> float:
-    """Daly's higher-order optimum for the work between two saves."""
+    """Return the best time to work between two saves, by Daly's higher-order formula."""
     x = stall_s / (2 * mtbf_s)
     if x >= 1:
         return mtbf_s
@@ -36,13 +41,16 @@ def daly_interval_s(stall_s: float, mtbf_s: float) -> float:
 
 
 def best_interval_s(stall_s: float, lag_s: float, job: TrainingJob) -> float:
-    """Never shorter than the lag, since saves that overlap would queue and stall the job."""
+    """Return Daly's interval, but at least the lag, since overlapping saves would stall the job."""
     return max(daly_interval_s(stall_s, job.mtbf_s), lag_s)
 
 
 def goodput(interval_s: float, stall_s: float, lag_s: float, job: TrainingJob) -> float:
-    """Under failures at random. Work done during the lag is lost as if it were restart time."""
+    """Return the goodput of a job whose failures come at random.
+
+    A failure loses the work done during the lag, so the lag counts as further restart time.
+    """
     cycle = (interval_s + stall_s) / job.mtbf_s
     kept = math.exp(-(job.restart_s + lag_s) / job.mtbf_s - cycle)
-    # Written with negative exponents, which cannot overflow.
+    # The formula is arranged to have only negative exponents, which cannot overflow.
     return kept * interval_s / (job.mtbf_s * -math.expm1(-cycle)) if cycle else kept

@@ -9,62 +9,86 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cache
 
-from durabench.report.wording import figure
+from durabench.report.wording import three_digits
 
 CONFIDENCE = 0.95
-#: A clock can read zero, and a ratio cannot divide by it.
+#: With this many rounds on each side, an interval can reach that confidence.
+FEWEST_ROUNDS = 4
+#: A time of zero is raised to this, so that it can be divided by and drawn on a log scale.
 TICK_S = 1e-9
+#: With more pairs of samples, the exact distribution is slow to count and the normal one is close to it.
 _MOST_EXACT_PAIRS = 2500
 _MOST_SAMPLES = 500
+#: Two decimal places would leave a smaller ratio with only one significant digit, or none.
+_SMALL_RATIO = 0.1
+
+
+class Ranking(StrEnum):
+    """What the interval shows about the new times against the old. A report shows the values."""
+
+    FASTER = "faster"
+    SLOWER = "slower"
+    TOO_CLOSE = "too close to call"
+    TOO_FEW_ROUNDS = "too few rounds"
 
 
 @dataclass(frozen=True)
 class Ratio:
+    """How many times as long one set of times took as another."""
+
     estimate: float
     #: ``None`` when there are too few rounds for any interval to reach the confidence.
     interval: tuple[float, float] | None
 
     @property
-    def call(self) -> str:
+    def ranking(self) -> Ranking:
         if self.interval is None:
-            return "too few rounds"
+            return Ranking.TOO_FEW_ROUNDS
         low, high = self.interval
-        return "slower" if low > 1 else "faster" if high < 1 else "too close to call"
+        if low > 1:
+            return Ranking.SLOWER
+        return Ranking.FASTER if high < 1 else Ranking.TOO_CLOSE
 
     def __str__(self) -> str:
-        bounds = " to ".join(map(_times, self.interval or ()))
-        return f"{_times(self.estimate)}x" + (f" ({bounds})" if bounds else "")
+        bounds = " to ".join(map(_factor, self.interval or ()))
+        return f"{_factor(self.estimate)}x" + (f" ({bounds})" if bounds else "")
 
 
-def _times(value: float) -> str:
-    return f"{value:.2g}" if value < 0.1 else figure(value)
+def _factor(value: float) -> str:
+    return f"{value:.2g}" if value < _SMALL_RATIO else three_digits(value)
 
 
 def ratio(new_s: Sequence[float], old_s: Sequence[float]) -> Ratio:
-    """How many times as long ``new_s`` took."""
-    news, olds = _thinned(new_s), _thinned(old_s)
-    pairs = sorted(new / old for new in news for old in olds)
+    """Return how many times as long ``new_s`` took as ``old_s``."""
+    new_s, old_s = _thinned(new_s), _thinned(old_s)
+    pairs = sorted(new / old for new in new_s for old in old_s)
     estimate = math.sqrt(statistics.median_low(pairs)) * math.sqrt(statistics.median_high(pairs))
-    depth = _depth(len(news), len(olds))
-    return Ratio(estimate, (pairs[depth - 1], pairs[-depth]) if depth else None)
+    k = _critical_count(len(new_s), len(old_s))
+    return Ratio(estimate, (pairs[k - 1], pairs[-k]) if k else None)
 
 
 def _thinned(times_s: Sequence[float]) -> list[float]:
-    """Bounds the number of pairs. Fewer samples can only widen the interval."""
+    """Keep evenly spaced samples, to limit the number of pairs. This can only widen the interval."""
     stride = math.ceil(len(times_s) / _MOST_SAMPLES)
     return [max(time_s, TICK_S) for time_s in sorted(times_s)[stride // 2 :: stride]]
 
 
 @cache
-def _depth(m: int, n: int) -> int:
-    """The largest k for which P(U < k) fits in one tail, where U is Mann and Whitney's."""
+def _critical_count(m: int, n: int) -> int:
+    """Return the largest k for which P(U < k) fits in one tail of the confidence interval.
+
+    U is Mann and Whitney's statistic for samples of sizes m and n. The interval runs from the k-th
+    smallest pairwise ratio to the k-th largest.
+    """
     tail = (1 - CONFIDENCE) / 2
     if m * n > _MOST_EXACT_PAIRS:
-        spread = statistics.NormalDist(m * n / 2, math.sqrt(m * n * (m + n + 1) / 12))
-        return math.floor(spread.inv_cdf(tail) + 0.5)
-    # The ways to get each U are the coefficients of the Gaussian binomial (m + n choose m).
+        # These are the textbook mean and variance of U, and the half is the continuity correction.
+        normal = statistics.NormalDist(m * n / 2, math.sqrt(m * n * (m + n + 1) / 12))
+        return math.floor(normal.inv_cdf(tail) + 0.5)
+    # The number of orderings that give each U is a coefficient of the Gaussian binomial (m + n choose m).
     ways = [1] + [0] * (m * n)
     for i in range(1, m + 1):
         for u in range(m * n, n + i - 1, -1):

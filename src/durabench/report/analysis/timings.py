@@ -1,35 +1,32 @@
-"""The rounds of each cell gathered together, and set against the raw speed of their target."""
+"""Groups the timed saves so that they can be ranked, and sets them against the target's raw speed.
+
+A *round* is one timed save of a strategy. A *baseline*, or raw write, is the same number of bytes written
+and flushed with no serializer.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from durabench.records.cells import Row
+from durabench.records.results import ResultFile
 from durabench.records.schema import Baseline, Timing
 from durabench.records.sizes import format_size
 from durabench.report.analysis.intervals import TICK_S
 from durabench.report.load.results import Results
 
-Measure = Literal["stall_s", "ack_s", "durable_s", "restore_s"]
+#: The name of a field of ``Timing`` by which strategies can be ranked.
+Measure = Literal["stall_s", "durable_s", "restore_s"]
 
-
-class Setting(NamedTuple):
-    """Timings can be ranked only within one of these."""
-
-    target: str
-    size_bytes: int
-    ranks: int
-
-    @property
-    def load(self) -> str:
-        return format_size(self.size_bytes) + (f" over {self.ranks} ranks" * (self.ranks > 1))
+#: A save counts as blocking if it is acknowledged within this long after ``save`` returns.
+_BLOCKING_WITHIN_S = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class StrategyTimings:
-    """One strategy in one setting."""
+    """The rounds of one strategy on one target, with one size of bank and one number of ranks."""
 
     row: Row
     size_bytes: int
@@ -47,12 +44,18 @@ class StrategyTimings:
 
     @property
     def restore_warm(self) -> bool:
+        """Whether any restore may have read its files from the page cache."""
         return any(t.restore_s is not None and not t.restore_cold for t in self.rounds)
 
     @property
     def lag_s(self) -> float:
-        """From the return of ``save`` until the data is safe."""
+        """The median time from the return of ``save`` until the data is durable."""
         return median(max(0.0, t.durable_s - t.stall_s) for t in self.rounds)
+
+    @property
+    def blocking(self) -> bool:
+        """Whether every save was acknowledged as it returned, with no work left in the background."""
+        return all(t.ack_s - t.stall_s < _BLOCKING_WITHIN_S for t in self.rounds)
 
     @property
     def bytes_per_s(self) -> float:
@@ -67,8 +70,8 @@ class StrategyTimings:
         return _peak(t.peak_disk_bytes for t in self.rounds)
 
     @property
-    def middle_round(self) -> Timing:
-        """A real round, whose phases add up, as the medians of phases would not."""
+    def median_round(self) -> Timing:
+        """The round with the median time. Its phases add up, whereas their medians would not."""
         return sorted(self.rounds, key=lambda t: t.durable_s)[(len(self.rounds) - 1) // 2]
 
 
@@ -78,54 +81,72 @@ def _peak(values: Iterable[int | None]) -> int | None:
 
 @dataclass(frozen=True, eq=False)
 class TimingGroup:
-    """All that was timed in one setting."""
+    """All that was timed on one target, with one size of bank and one number of ranks.
 
-    setting: Setting
-    #: The soonest durable first.
-    speeds: list[StrategyTimings] = field(default_factory=list)
-    #: By I/O mode.
+    Strategies can be ranked against each other only within one group.
+    """
+
+    target: str
+    size_bytes: int
+    ranks: int
+    #: The strategy that is durable soonest comes first.
+    strategies: list[StrategyTimings] = field(default_factory=list)
+    #: The raw writes, by their I/O mode.
     baselines: dict[str, list[Baseline]] = field(default_factory=dict)
+
+    @property
+    def size_label(self) -> str:
+        """The size and ranks in words, such as "2 GiB over 4 ranks"."""
+        size = format_size(self.size_bytes)
+        return f"{size} over {self.ranks} ranks" if self.ranks > 1 else size
 
     def raw_samples(self, io_mode: str) -> list[float]:
         return [baseline.write_s + baseline.flush_s for baseline in self.baselines[io_mode]]
 
     def raw_bytes_per_s(self, io_mode: str) -> float:
-        return self.setting.size_bytes / max(median(self.raw_samples(io_mode)), TICK_S)
+        return self.size_bytes / max(median(self.raw_samples(io_mode)), TICK_S)
 
-    def share_of_raw(self, speed: StrategyTimings) -> float | None:
-        """Against the faster of the baselines, which is the best known of what the storage can do."""
+    def share_of_raw(self, timings: StrategyTimings) -> float | None:
+        """Return a strategy's speed as a share of the fastest raw write's, if there was one."""
         best = max(map(self.raw_bytes_per_s, self.baselines), default=0)
-        return speed.bytes_per_s / best if best else None
+        return timings.bytes_per_s / best if best else None
 
 
-def races(results: Results) -> list[TimingGroup]:
-    """Leaves out sustained runs, whose saves follow each other with no pause."""
-    found: dict[Setting, TimingGroup] = {}
+def timing_groups(results: Results) -> list[TimingGroup]:
+    """Return the groups by target, then size, then ranks.
 
-    def race_of(record: Timing | Baseline) -> TimingGroup:
-        setting = Setting(record.target, record.size_bytes, record.ranks)
-        return found.setdefault(setting, TimingGroup(setting))
+    Sustained runs are left out, because their saves follow each other with no pause.
+    """
+    groups: dict[tuple[str, int, int], TimingGroup] = {}
 
-    for speed in sorted(_speeds(results, sustained=False), key=lambda s: s.median_s("durable_s")):
-        race_of(speed.rounds[0]).speeds.append(speed)
-    for source in results.sources:
-        for baseline in source.baselines:
-            race_of(baseline).baselines.setdefault(baseline.io_mode, []).append(baseline)
-    order = {name: place for place, name in enumerate(results.targets)}
-    return sorted(found.values(), key=lambda r: (order[r.setting.target], r.setting))
+    def group_of(record: Timing | Baseline) -> TimingGroup:
+        key = record.target, record.size_bytes, record.ranks
+        return groups.setdefault(key, TimingGroup(*key))
+
+    strategies = _by_strategy(results.sources, sustained=False)
+    for timings in sorted(strategies, key=lambda timings: timings.median_s("durable_s")):
+        group_of(timings.rounds[0]).strategies.append(timings)
+    for file in results.sources:
+        for baseline in file.baselines:
+            group_of(baseline).baselines.setdefault(baseline.io_mode, []).append(baseline)
+    order = list(results.targets)
+    return sorted(groups.values(), key=lambda g: (order.index(g.target), g.size_bytes, g.ranks))
+
+
+def timed_strategies(results: Results) -> list[StrategyTimings]:
+    """Return the strategies of every group, in the order of the groups."""
+    return [timings for group in timing_groups(results) for timings in group.strategies]
 
 
 def sustained_runs(results: Results) -> list[StrategyTimings]:
-    """One for each run, since each has its own clock."""
-    return [s for source in results.sources for s in _speeds(Results([source]), sustained=True)]
+    """Return the sustained runs. Those of different files stay apart, as each has its own clock."""
+    return [run for file in results.sources for run in _by_strategy([file], sustained=True)]
 
 
-def _speeds(results: Results, sustained: bool) -> list[StrategyTimings]:
+def _by_strategy(files: Sequence[ResultFile], sustained: bool) -> list[StrategyTimings]:
     rounds: dict[tuple[Row, int], list[Timing]] = defaultdict(list)
-    for source in results.sources:
-        for timing in source.timings:
+    for file in files:
+        for timing in file.timings:
             if (timing.sustained_at_s is not None) == sustained:
                 rounds[Row.of(timing), timing.size_bytes].append(timing)
-    return [
-        StrategyTimings(row, size_bytes, timings) for (row, size_bytes), timings in rounds.items()
-    ]
+    return [StrategyTimings(row, size_bytes, found) for (row, size_bytes), found in rounds.items()]

@@ -8,57 +8,75 @@ import jinja2
 
 from durabench.records.cells import CellResult
 from durabench.records.safety import Safety
-from durabench.report.analysis.advice import Advice
 from durabench.report.analysis.failures import Failure, failures
 from durabench.report.analysis.goodput import DEFAULT_JOB, TrainingJob
+from durabench.report.analysis.warnings import all_warnings
 from durabench.report.blocks import Bullets, Code, Line, Table
-from durabench.report.labels import cell_title, coverage, row_name, verdict_words
+from durabench.report.labels import (
+    FAULT_NAMES,
+    cell_title,
+    coverage,
+    row_name,
+    target_title,
+    verdict_words,
+)
 from durabench.report.load.results import Results
-from durabench.report.render.plots.galleries import comparison_galleries, trend_galleries
+from durabench.report.render.plots.galleries import strategy_galleries, trend_galleries
 from durabench.report.sections.answers import answers
+from durabench.report.sections.failures import failure_facts, failure_headline, replay_command
 from durabench.report.sections.recovery import ENGINES_LEGEND
+from durabench.report.sections.setup import headline, setup_section
 from durabench.report.sections.timelines import timeline
-from durabench.report.sections.timings import headline, setup_section, timing_section
-from durabench.report.sections.warnings import cautions, unfinished, warnings_section
-from durabench.report.wording import FAULT_NAMES, printable, target_title
+from durabench.report.sections.timings import timing_section
+from durabench.report.sections.warnings import incomplete_run_lines, warnings_section
+from durabench.report.wording import printable
+
+_FLAG = re.compile(r"(?<!\S)(--[a-z][a-z-]*)")
+#: The functions that the templates call.
+_HELPERS = (
+    *(cell_title, coverage, row_name, target_title, verdict_words),
+    *(failure_facts, failure_headline, replay_command, timeline),
+)
 
 
 @dataclass(frozen=True)
-class _GridCell:
-    finding: CellResult
+class _GridEntry:
+    """A cell as the page's recovery grid shows it, with the panel that it opens."""
+
+    cell: CellResult
+    #: The HTML id of the panel.
     anchor: str
     failures: list[Failure]
 
     @property
-    def opens(self) -> bool:
-        return bool(self.failures or self.finding.gaps)
+    def has_panel(self) -> bool:
+        return bool(self.failures or self.cell.gaps)
 
 
 def html_page(results: Results, job: TrainingJob = DEFAULT_JOB) -> str:
-    advice = Advice(results)
     return (
         _environment()
         .get_template("page.html")
         .render(
             headline=headline(results),
-            alerts=unfinished(results),
-            answers=answers(advice, job),
-            warnings=warnings_section(cautions(results)),
-            comparisons=comparison_galleries(advice),
-            timings=timing_section(advice),
-            grid=advice.safety,
-            grid_rows=_grid_rows(advice.safety),
-            trends=trend_galleries(advice),
+            alerts=incomplete_run_lines(results),
+            answers=answers(results, job),
+            warnings=warnings_section(all_warnings(results)),
+            strategy_galleries=strategy_galleries(results),
+            timings=timing_section(results),
+            safety=results.safety,
+            grid_rows=_grid_rows(results.safety),
+            trend_galleries=trend_galleries(results),
             setup=setup_section(results),
         )
     )
 
 
-def _grid_rows(grid: Safety) -> list[list[_GridCell]]:
-    findings = [[grid.cell(row, fault) for fault in grid.faults] for row in grid.rows]
+def _grid_rows(safety: Safety) -> list[list[_GridEntry]]:
+    rows = [[safety.cell(row, fault) for fault in safety.faults] for row in safety.rows]
     return [
-        [_GridCell(finding, f"cell-{number}-{finding.fault}", failures(finding)) for finding in row]
-        for number, row in enumerate(findings, start=1)
+        [_GridEntry(cell, f"cell-{number}-{cell.fault}", failures(cell)) for cell in cells]
+        for number, cells in enumerate(rows, start=1)
     ]
 
 
@@ -69,13 +87,13 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        # Markup is a subclass of str. It is left alone, because its line breaks are the template's.
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     for kind in (Line, Bullets, Code, Table):
         environment.tests[kind.__name__] = lambda block, kind=kind: isinstance(block, kind)
     environment.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
-    environment.filters["around_flags"] = re.compile(r"(?<!\S)(--[a-z][a-z-]*)").split
-    helpers = (cell_title, coverage, row_name, verdict_words, target_title, timeline)
-    environment.globals |= {helper.__name__: helper for helper in helpers}
+    environment.filters["split_around_flags"] = _FLAG.split
+    environment.globals |= {helper.__name__: helper for helper in _HELPERS}
     environment.globals |= {"FAULT_NAMES": FAULT_NAMES, "ENGINES_LEGEND": ENGINES_LEGEND}
     return environment

@@ -11,11 +11,18 @@ from durabench.records.cells import CellResult, Level
 from durabench.report.analysis.failures import Failure, failures
 from durabench.report.labels import coverage, row_name
 from durabench.report.load.results import Results
+from durabench.report.sections.failures import failure_facts, failure_headline, replay_command
 from durabench.report.sections.safety import SAVER_ALONE, judges_saver_alone
-from durabench.report.sections.warnings import unfinished
+from durabench.report.sections.warnings import incomplete_run_lines
 from durabench.report.wording import printable
 
-_COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+#: The attributes that count a suite's elements, each with the tag that it counts.
+_COUNTED_TAGS = {
+    "tests": "testcase",
+    "failures": "failure",
+    "errors": "error",
+    "skipped": "skipped",
+}
 
 
 def junit_xml(results: Results) -> str:
@@ -26,16 +33,16 @@ def junit_xml(results: Results) -> str:
         if name not in suites:
             suites[name] = SubElement(root, "testsuite", name=printable(name))
         suites[name].append(_case(cell, judges_saver_alone(safety)))
-    troubles = [line.text for line in unfinished(results)]
-    if not (troubles or safety.cells):
-        troubles = ["No crash state was judged."]
-    if troubles:
+    run_errors = [line.text for line in incomplete_run_lines(results)]
+    if not (run_errors or safety.cells):
+        run_errors = ["No crash state was judged."]
+    if run_errors:
         suite = SubElement(root, "testsuite", name="run")
-        for trouble in troubles:
+        for message in run_errors:
             case = SubElement(suite, "testcase", classname="durabench", name="finished")
-            SubElement(case, "error", message=printable(trouble))
+            SubElement(case, "error", message=printable(message))
     for element in (root, *root):
-        for attribute, tag in _COUNTED.items():
+        for attribute, tag in _COUNTED_TAGS.items():
             element.set(attribute, str(sum(1 for _ in element.iter(tag))))
     ElementTree.indent(root)
     body = ElementTree.tostring(root, encoding="unicode")
@@ -47,9 +54,9 @@ def _case(cell: CellResult, saver_alone: bool) -> Element:
     case = Element("testcase", classname=classname, name=cell.fault.value)
     if cell.level is Level.UNSAFE:
         found = failures(cell)
-        message = printable(found[0].headline)
+        message = printable(failure_headline(found[0]))
         element = SubElement(case, "failure", type=cell.verdict.value, message=message)
-        element.text = "\n\n".join(map(_account, found))
+        element.text = "\n\n".join(map(_description, found))
     elif cell.level is Level.UNKNOWN:
         message = printable(f"unknown: {cell.gaps[0].message}")
         element = SubElement(case, "error", type=Level.UNKNOWN.value, message=message)
@@ -59,9 +66,9 @@ def _case(cell: CellResult, saver_alone: bool) -> Element:
     return case
 
 
-def _account(failure: Failure) -> str:
-    facts = (f"{name}: {text}" for name, text in failure.facts)
-    return _lines(failure.headline, *facts, failure.replay_command)
+def _description(failure: Failure) -> str:
+    facts = (f"{name}: {text}" for name, text in failure_facts(failure))
+    return _lines(failure_headline(failure), *facts, replay_command(failure))
 
 
 def _lines(*lines: str) -> str:

@@ -1,4 +1,4 @@
-"""Writes a report's files, never over a result."""
+"""Writes a report's files, and refuses to write any of them over a result file."""
 
 import os
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from durabench.report.render.junit import junit_xml
 from durabench.report.render.markdown import markdown_page
 
 _CSV_NAMES = ("timings.csv", "outcomes.csv")
+#: A result file shows what it is within this many bytes of its start.
+_SIGNATURE_BYTES = 100
 
 
 def write_reports(
@@ -22,10 +24,13 @@ def write_reports(
     csv: Path | None = None,
     junit: Path | None = None,
 ) -> list[Path]:
-    """Returns the files written. pandas and matplotlib are slow to import, so each waits until needed."""
+    """Write each form of the report that has a path, and return the files written.
+
+    pandas and matplotlib are slow to import, so each is imported only for the form that needs it.
+    """
     tables = [csv / name for name in _CSV_NAMES] if csv else []
     check_outputs(
-        [*filter(None, (html, markdown, junit)), *tables], [s.path for s in results.sources]
+        [*filter(None, (html, markdown, junit)), *tables], [file.path for file in results.sources]
     )
     texts: dict[Path, str] = {}
     if html:
@@ -46,7 +51,7 @@ def write_reports(
 
 
 def check_outputs(paths: list[Path], inputs: list[Path]) -> None:
-    """Before anything is drawn or written, so that a refusal is quick and leaves nothing."""
+    """Refuse paths that cannot or must not be written. Call it first, so a refusal leaves nothing."""
     seen: set[str] = set()
     for path in paths:
         if os.path.isdir(path):
@@ -69,13 +74,14 @@ def check_outputs(paths: list[Path], inputs: list[Path]) -> None:
 
 def _looks_like_a_result(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
-        start = file.read(100)
+        start = file.read(_SIGNATURE_BYTES)
         if b'{"kind": "run"' in start or b'"machine_info"' in start:
             return True
     return path.suffix == ".jsonl"
 
 
 def write_outputs(texts: Mapping[Path, str]) -> None:
+    """Write each text to its path. A new file that cannot be finished is removed."""
     for path, text in texts.items():
         new = not os.path.lexists(path)
         try:

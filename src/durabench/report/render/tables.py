@@ -9,73 +9,86 @@ from durabench.records.results import ResultFile
 from durabench.records.schema import Outcome, Timing
 from durabench.report.load.results import Results
 
-#: The phases that have a column. The two left out are measured by the durable writer alone.
-PHASES = tuple(phase for phase in Phase if phase not in (Phase.QUEUE, Phase.SERIALIZE))
+#: The phases that have a column. The other two are left out because only the durable writer measures them.
+_PHASES = tuple(phase for phase in Phase if phase not in (Phase.QUEUE, Phase.SERIALIZE))
 
-_CELL = ("target", "filesystem", "strategy", "format", "size_bytes")
-_TIMING = (
-    *(*_CELL, "ranks", "round", "stall_s", "ack_s", "durable_s", "restore_s", "restore_cold"),
+_CELL_COLUMNS = ("target", "filesystem", "strategy", "format", "size_bytes")
+_TIMING_COLUMNS = (
+    *(
+        *_CELL_COLUMNS,
+        "ranks",
+        "round",
+        "stall_s",
+        "ack_s",
+        "durable_s",
+        "restore_s",
+        "restore_cold",
+    ),
     *("extra_memory_bytes", "restore_memory_bytes", "peak_disk_bytes", "io_mode", "sustained_at_s"),
 )
-_OUTCOME = (
-    *("id", *_CELL, "fault", "engine", "acked_step", "loaded_step", "verdict", "detail"),
+_OUTCOME_COLUMNS = (
+    *("id", *_CELL_COLUMNS, "fault", "engine", "acked_step", "loaded_step", "verdict", "detail"),
     *("ranks", "point"),
 )
-_ORIGIN = ("volatile", "image", "label", "file")
+_ORIGIN_COLUMNS = ("volatile", "image", "label", "file")
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_INT64_LIMIT = 2**63
 
 
 def timings_table(results: Results) -> pd.DataFrame:
-    """A row for each timed save. Those of a sustained run have ``sustained_at_s``."""
+    """Return a row for each timed save. Those of a sustained run have ``sustained_at_s``."""
     rows = [
-        _fields(source, timing, _TIMING) + [timing.phases_s.get(phase) for phase in PHASES]
-        for source in results.sources
-        for timing in source.timings
+        _fields(file, timing, _TIMING_COLUMNS) + [timing.phases_s.get(phase) for phase in _PHASES]
+        for file in results.sources
+        for timing in file.timings
     ]
-    return _frame(rows, [*_TIMING, *_ORIGIN, *(f"{phase}_s" for phase in PHASES)])
+    return _frame(rows, [*_TIMING_COLUMNS, *_ORIGIN_COLUMNS, *(f"{phase}_s" for phase in _PHASES)])
 
 
 def outcomes_table(results: Results) -> pd.DataFrame:
-    """A row for each crash state."""
-    rows = [_fields(s, outcome, _OUTCOME) for s in results.sources for outcome in s.outcomes]
-    return _frame(rows, [*_OUTCOME, *_ORIGIN])
+    """Return a row for each crash state."""
+    rows = [_fields(file, o, _OUTCOME_COLUMNS) for file in results.sources for o in file.outcomes]
+    return _frame(rows, [*_OUTCOME_COLUMNS, *_ORIGIN_COLUMNS])
 
 
-def _fields(source: ResultFile, record: Timing | Outcome, names: tuple[str, ...]) -> list[Any]:
-    target = source.targets[record.target]
+def _fields(file: ResultFile, record: Timing | Outcome, names: tuple[str, ...]) -> list[Any]:
+    target = file.targets[record.target]
     values = [getattr(record, name) for name in names]
-    values += [target.volatile, target.image, source.label, source.path.name]
-    return [_valid(value) if isinstance(value, str) else value for value in values]
+    values += [target.volatile, target.image, file.label, file.path.name]
+    return [_as_utf8(value) if isinstance(value, str) else value for value in values]
 
 
-def _valid(text: str) -> str:
+def _as_utf8(text: str) -> str:
+    """Return a plain string, with any bytes that are not valid UTF-8 spelt out."""
     return str(text) if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _frame(rows: list[list[Any]], columns: list[str]) -> pd.DataFrame:
-    """Whole numbers stay whole beside missing ones, where pandas would make floats of them."""
+    """Give each column its type, since pandas would make floats of integers if any were missing."""
     frame = pd.DataFrame(rows, columns=columns, dtype=object)
-    whole = {name: "Int64" for name in columns if name.endswith("_bytes")}
+    integers = {name: "Int64" for name in columns if name.endswith("_bytes")}
     times = {name: "float64" for name in columns if name.endswith("_s")}
     steps = [name for name in columns if name.endswith("_step")]
-    if all(abs(step) < 2**63 for name in steps for step in frame[name].dropna()):
-        whole |= dict.fromkeys(steps, "Int64")
-    plain = [name for name in columns if name not in whole and name not in steps]
+    # A corrupt checkpoint can claim any step, even one too large for a column of integers.
+    if all(abs(step) < _INT64_LIMIT for name in steps for step in frame[name].dropna()):
+        integers |= dict.fromkeys(steps, "Int64")
+    plain = [name for name in columns if name not in integers and name not in steps]
     frame[plain] = frame[plain].infer_objects()
-    return frame.astype(whole | times)
+    return frame.astype(integers | times)
 
 
 def as_csv(table: pd.DataFrame) -> str:
     text = table.select_dtypes(exclude=["number", "bool"])
     # With CRLF as the line's end, a lone CR in a field gets quoted too.
-    return table.assign(**{str(name): text[name].map(_inert) for name in text}).to_csv(
+    return table.assign(**{str(name): text[name].map(_never_a_formula) for name in text}).to_csv(
         index=False, lineterminator="\r\n"
     )
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+def _never_a_formula(value: Any) -> Any:
+    """Put an apostrophe before text that starts like a formula, which a spreadsheet would run."""
     if not isinstance(value, str):
         return value
     risky = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r", "\n"))
-    return "'" * risky + value.replace("\0", "\\x00")
+    text = value.replace("\0", "\\x00")
+    return f"'{text}" if risky else text

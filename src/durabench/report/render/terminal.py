@@ -1,4 +1,4 @@
-"""Reports for the terminal, as things for a rich console to print. Imports no plotting library."""
+"""Reports for the terminal, as objects that a rich console prints. This imports no plotting library."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,47 +10,42 @@ from rich.segment import ControlType, Segment
 from rich.style import Style
 from rich.text import Text
 
-from durabench.report.analysis.advice import Advice
 from durabench.report.analysis.goodput import DEFAULT_JOB, TrainingJob
-from durabench.report.blocks import Block, Bullets, Code, Line, Section, Table, TableEntry
+from durabench.report.analysis.timings import timing_groups
+from durabench.report.analysis.warnings import all_warnings, recorded_warnings
+from durabench.report.blocks import Block, Bullets, Code, Line, Section, Table, TableEntry, Tone
 from durabench.report.load.results import Results
 from durabench.report.sections.answers import answers
-from durabench.report.sections.recovery import (
-    failure_section,
-    full_grid,
-    short_grid,
-)
+from durabench.report.sections.failures import failure_section
+from durabench.report.sections.recovery import full_grid, short_grid
 from durabench.report.sections.safety import conclusion_section, unknown_section
-from durabench.report.sections.timings import headline, timing_section
-from durabench.report.sections.warnings import (
-    cautions,
-    recorded_notes,
-    unfinished,
-    warnings_section,
-)
+from durabench.report.sections.setup import headline
+from durabench.report.sections.timings import timing_section
+from durabench.report.sections.warnings import incomplete_run_lines, warnings_section
 from durabench.report.wording import listed, printable
 
 _TEXT_COLUMNS = 100
-_STYLES = {"": "", "safe": "green", "unsafe": "red", "unknown": "yellow"}
+_STYLES = {Tone.PLAIN: "", Tone.GOOD: "green", Tone.BAD: "red", Tone.DOUBTFUL: "yellow"}
 
 
 def summary(results: Results, job: TrainingJob = DEFAULT_JOB) -> RenderableType:
-    """The five answers, then every timing and verdict. Without timings, the recovery summary."""
-    advice = Advice(results)
-    if not advice.races:
+    """Show the five answers, then every timing and verdict. With no timings, show the verdicts."""
+    if not timing_groups(results):
         return recovery_summary(results)
     sections = [
-        *_long_code_last(answers(advice, job)),
-        *timing_section(advice, wide=False),
-        *short_grid(advice.safety),
-        *unknown_section(advice.safety),
-        *warnings_section(cautions(results)),
+        *_long_code_last(answers(results, job)),
+        *timing_section(results, wide=False),
+        *short_grid(results.safety),
+        *unknown_section(results.safety),
+        *warnings_section(all_warnings(results)),
     ]
-    return rendered(sections, [Line(headline(results), "durabench:"), *unfinished(results)])
+    return rendered(
+        sections, [Line(headline(results), "durabench:"), *incomplete_run_lines(results)]
+    )
 
 
 def _long_code_last(sections: list[Section]) -> list[Section]:
-    """A recipe's code would push the other answers off the screen."""
+    """Move long code from the first answer to the end, or it would push the others off the screen."""
     first, *others = sections
     long = [block for block in first.blocks if isinstance(block, Code) and block.long]
     if not long:
@@ -61,16 +56,16 @@ def _long_code_last(sections: list[Section]) -> list[Section]:
 
 
 def recovery_summary(results: Results) -> RenderableType:
-    """The verdicts, then each failure with its cause, its fix and the command that rebuilds it."""
-    grid = results.safety
+    """Show the verdicts, each failure with its cause and fix, each unknown, and the conclusion."""
+    safety = results.safety
     sections = [
-        *full_grid(grid),
-        *failure_section(grid),
-        *unknown_section(grid),
-        *warnings_section(recorded_notes(results)),
-        *conclusion_section(grid),
+        *full_grid(safety),
+        *failure_section(safety),
+        *unknown_section(safety),
+        *warnings_section(recorded_warnings(results)),
+        *conclusion_section(safety),
     ]
-    return rendered(sections, unfinished(results))
+    return rendered(sections, incomplete_run_lines(results))
 
 
 def as_text(renderable: RenderableType) -> str:
@@ -82,18 +77,22 @@ def as_text(renderable: RenderableType) -> str:
 
 
 def rendered(sections: Sequence[Section], opening: Sequence[Line] = ()) -> RenderableType:
+    """Show the ``opening`` lines, and then the sections."""
     parts: list[RenderableType] = [_text(line) for line in opening]
     for section in sections:
-        parts += [Text()] * bool(parts) + [Text(printable(section.title), "bold underline")]
+        if parts:
+            parts.append(Text())
+        parts.append(Text(printable(section.title), "bold underline"))
         for place, block in enumerate(section.blocks):
-            parts += [Text()] * (place > 0 and _stands_apart(block, section.blocks[place - 1]))
+            if place > 0 and _needs_blank_line(block, section.blocks[place - 1]):
+                parts.append(Text())
             parts += _parts(block)
     return Group(*parts)
 
 
-def _stands_apart(block: Block, before: Block) -> bool:
+def _needs_blank_line(block: Block, before: Block) -> bool:
     if isinstance(block, Line):
-        return bool(block.tone) or (isinstance(before, Code) and not block.aside)
+        return block.tone is not Tone.PLAIN or (isinstance(before, Code) and not block.aside)
     return isinstance(block, Table) or (isinstance(block, Code) and block.long)
 
 
@@ -106,10 +105,12 @@ def _parts(block: Block) -> Iterator[RenderableType]:
         bullets.add_column(overflow="fold")
         for line in block.items:
             bullets.add_row("-", _text(line))
-        yield Padding(bullets, (0, 0, 0, 2), expand=False)
+        yield Padding.indent(bullets, level=2)
     elif isinstance(block, Code):
-        lines = [f"# {block.title}"] * bool(block.title) + block.text.split("\n")
-        yield _Unbroken([f"    {printable(line)}".rstrip() for line in lines])
+        lines = block.text.split("\n")
+        if block.title:
+            lines.insert(0, f"# {block.title}")
+        yield _UnwrappedLines([f"    {printable(line)}".rstrip() for line in lines])
     else:
         if block.caption:
             yield Text(printable(block.caption), "bold")
@@ -124,12 +125,13 @@ def _text(line: Line) -> Text:
 def _table(table: Table) -> rich.table.Table:
     drawn = rich.table.Table(box=None, pad_edge=False, header_style="italic")
     for column, header in enumerate(table.headers):
-        figure = column in table.figures
-        # Folded, never cut: two names may differ only at their ends.
-        drawn.add_column(Text(header), justify="right" if figure else "left", overflow="fold")
+        numbers = column in table.number_columns
+        # Long text is wrapped and never cut, because two names may differ only at their ends.
+        drawn.add_column(Text(header), justify="right" if numbers else "left", overflow="fold")
+    # A note goes beside a name or a number, where there is room, and under anything else.
+    beside = {0, *table.number_columns}
     for row in table.entries:
-        breaks = (" " if n == 0 or n in table.figures else "\n" for n in range(len(row)))
-        drawn.add_row(*map(_entry, row, breaks))
+        drawn.add_row(*(_entry(e, " " if n in beside else "\n") for n, e in enumerate(row)))
     return drawn
 
 
@@ -139,7 +141,7 @@ def _entry(entry: TableEntry, before_note: str) -> Text:
 
 
 @dataclass(frozen=True)
-class _Unbroken:
+class _UnwrappedLines:
     """Lines to copy, which the console must neither wrap nor crop, however narrow it is."""
 
     lines: list[str]

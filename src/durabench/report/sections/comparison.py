@@ -1,47 +1,67 @@
-"""A comparison in words and tables."""
+"""The sections of ``durabench compare``: times, verdicts, and what else differed between the runs."""
 
+from collections import defaultdict
 from statistics import median
 
 from durabench.records.cells import CellResult
-from durabench.report.analysis.checks import Check
-from durabench.report.analysis.comparison import Comparison, Pair, TimeChange
-from durabench.report.analysis.intervals import CONFIDENCE
-from durabench.report.blocks import Block, Bullets, Line, Section, Table, TableEntry, Tone
-from durabench.report.labels import basis, row_name, verdict_words
+from durabench.report.analysis.checks import RegressionCheck
+from durabench.report.analysis.comparison import Comparison, TargetPair
+from durabench.report.analysis.intervals import CONFIDENCE, FEWEST_ROUNDS, Ranking
+from durabench.report.analysis.time_changes import TimeChange
+from durabench.report.analysis.verdict_changes import Direction
+from durabench.report.analysis.warnings import all_warnings
+from durabench.report.blocks import (
+    Block,
+    Bullets,
+    Line,
+    Section,
+    Table,
+    TableEntry,
+    TableRow,
+    Tone,
+    sections_of,
+)
+from durabench.report.labels import engines_and_sizes, row_name, verdict_words
 from durabench.report.load.results import Results
-from durabench.report.sections.timings import run_facts, target_facts
-from durabench.report.sections.warnings import cautions, unfinished, warnings_section
+from durabench.report.sections.setup import run_facts, target_facts
+from durabench.report.sections.warnings import incomplete_run_lines, warnings_section
 from durabench.report.wording import MISSING, counted, duration, listed
 
-_TONES: dict[str, Tone] = {"faster": "safe", "slower": "unsafe", "too close to call": ""}
+_TONES = {
+    Ranking.FASTER: Tone.GOOD,
+    Ranking.SLOWER: Tone.BAD,
+    Ranking.TOO_CLOSE: Tone.PLAIN,
+    Ranking.TOO_FEW_ROUNDS: Tone.DOUBTFUL,
+}
 
 
 def comparison_sections(comparison: Comparison) -> list[Section]:
     old, new = comparison.old, comparison.new
-    files = [
-        Line(listed(str(s.path) for s in side.sources), f"{word}:")
-        for word, side in (("Old", old), ("New", new))
-    ]
-    sections = [
-        Section("Compared", [*files, *unfinished(old), *unfinished(new)]),
-        Section("Times", _times(comparison)),
-        Section("Verdicts", _verdicts(comparison)),
-        Section("What differed between the runs", _differences(comparison)),
-        *warnings_section(list(dict.fromkeys(cautions(old) + cautions(new)))),
-    ]
-    return [section for section in sections if section.blocks]
-
-
-def check_section(check: Check) -> Section:
-    lines = [Line(text, "Failed:", "unsafe") for text in check.failures]
-    lines += [Line(text, "Not checked:", "unknown") for text in check.doubts]
-    return Section(
-        "Check",
-        [Bullets(lines) if lines else Line("Nothing was shown to be worse.", "Passed.", "safe")],
+    files = [Line(_paths(old), "Old:"), Line(_paths(new), "New:")]
+    sections = sections_of(
+        {
+            "Compared": [*files, *incomplete_run_lines(old), *incomplete_run_lines(new)],
+            "Times": _times(comparison),
+            "Verdicts": _verdicts(comparison),
+            "What differed between the runs": _differences(comparison),
+        }
     )
+    return sections + warnings_section(list(dict.fromkeys(all_warnings(old) + all_warnings(new))))
 
 
-def _title(pair: Pair) -> str:
+def check_section(check: RegressionCheck) -> Section:
+    lines = [Line(text, "Failed:", Tone.BAD) for text in check.regressions]
+    lines += [Line(text, "Not checked:", Tone.DOUBTFUL) for text in check.unchecked]
+    if lines:
+        return Section("Check", [Bullets(lines)])
+    return Section("Check", [Line("Nothing was shown to be worse.", "Passed.", Tone.GOOD)])
+
+
+def _paths(results: Results) -> str:
+    return listed(str(file.path) for file in results.sources)
+
+
+def _pair_title(pair: TargetPair) -> str:
     same = pair.old_target == pair.new_target
     return pair.old_target if same else f"{pair.old_target} (old) and {pair.new_target} (new)"
 
@@ -49,81 +69,101 @@ def _title(pair: Pair) -> str:
 def _times(comparison: Comparison) -> list[Block]:
     blocks: list[Block] = []
     for pair in comparison.pairs:
-        for load in dict.fromkeys(change.load for change in pair.times):
-            changes = [change for change in pair.times if change.load == load]
-            befores = ["", *(change.name for change in changes)]
-            rows = [_row(change, before) for change, before in zip(changes, befores, strict=False)]
-            headers = ["Strategy", "Time", "Old", "New", "New / old", "New is"]
-            blocks.append(Table(headers, rows, f"{_title(pair)}, {load}", range(2, 5)))
+        for size_label in dict.fromkeys(change.size_label for change in pair.times):
+            changes = [change for change in pair.times if change.size_label == size_label]
+            blocks.append(_time_table(changes, f"{_pair_title(pair)}, {size_label}"))
     if blocks:
-        method = f"Medians, and their ratio with a {CONFIDENCE:.0%} confidence interval."
-        calls = {change.ratio.call for pair in comparison.pairs for change in pair.times}
-        few = " An interval needs 4 rounds a side: raise --rounds." * ("too few rounds" in calls)
-        blocks.append(Line(method + few, aside=True))
-    sides = (("old", comparison.only_old), ("new", comparison.only_new))
-    return blocks + [
-        Line(f"Timed in the {word} run alone: {listed(names)}.") for word, names in sides if names
-    ]
-
-
-def _row(change: TimeChange, name_before: str) -> list[str | TableEntry]:
-    call = change.unlike or change.ratio.call
-    return [
-        change.name * (change.name != name_before),
-        change.measure,
-        duration(median(change.old_s)),
-        duration(median(change.new_s)),
-        str(change.ratio),
-        TableEntry(call, _TONES.get(call, "unknown")),
-    ]
-
-
-def _verdicts(comparison: Comparison) -> list[Block]:
-    blocks: list[Block] = [Line(text, "Worse:", "unsafe") for text in comparison.no_longer_durable]
-    for pair in comparison.pairs:
-        moved = [change for change in pair.verdicts if change.direction != "same"]
-        rows: list[list[str | TableEntry]] = [
-            [row_name(c.old.row), c.old.fault, _verdict(c.old), _verdict(c.new), c.direction]
-            for c in moved
-        ]
-        if rows:
-            blocks.append(Table(["Strategy", "Fault", "Old", "New", "Change"], rows, _title(pair)))
-        if same := len(pair.verdicts) - len(moved):
-            blocks.append(Line(f"{_title(pair)}: no change in {counted(same, 'cell')}."))
+        legend = f"Medians, and their ratio with a {CONFIDENCE:.0%} confidence interval."
+        rankings = {change.ratio.ranking for pair in comparison.pairs for change in pair.times}
+        if Ranking.TOO_FEW_ROUNDS in rankings:
+            legend += f" An interval needs {FEWEST_ROUNDS} rounds a side: raise --rounds."
+        blocks.append(Line(legend, aside=True))
+    for side, names in (
+        ("old", comparison.timed_only_in_old),
+        ("new", comparison.timed_only_in_new),
+    ):
+        if names:
+            blocks.append(Line(f"Timed in the {side} run alone: {listed(names)}."))
     return blocks
 
 
-def _verdict(finding: CellResult) -> TableEntry:
-    lesser = (s for s in finding.searches if s.verdict is not finding.verdict)
-    note = "; ".join([basis(*finding.deciding), *(f"{s.verdict}: {basis(s)}" for s in lesser)])
-    return TableEntry(verdict_words(finding), finding.level.value, note)
+def _time_table(changes: list[TimeChange], caption: str) -> Table:
+    rows: list[TableRow] = []
+    name_above = ""
+    for change in changes:
+        name = "" if change.name == name_above else change.name
+        name_above = change.name
+        medians = duration(median(change.old_s)), duration(median(change.new_s))
+        rows.append([name, change.measure_label, *medians, str(change.ratio), _ranking(change)])
+    headers = ["Strategy", "Time", "Old", "New", "New / old", "New is"]
+    numbers = range(headers.index("Old"), headers.index("New is"))
+    return Table(headers, rows, caption, number_columns=numbers)
+
+
+def _ranking(change: TimeChange) -> TableEntry:
+    if change.why_incomparable:
+        return TableEntry(change.why_incomparable, Tone.DOUBTFUL)
+    ranking = change.ratio.ranking
+    return TableEntry(ranking, _TONES[ranking])
+
+
+def _verdicts(comparison: Comparison) -> list[Block]:
+    blocks: list[Block] = [Line(text, "Worse:", Tone.BAD) for text in comparison.no_longer_durable]
+    for pair in comparison.pairs:
+        rows: list[TableRow] = [
+            [row_name(c.old.row), c.old.fault, _verdict(c.old), _verdict(c.new), c.direction]
+            for c in pair.verdicts
+            if c.direction is not Direction.SAME
+        ]
+        title = _pair_title(pair)
+        if rows:
+            blocks.append(Table(["Strategy", "Fault", "Old", "New", "Change"], rows, title))
+        if unchanged := len(pair.verdicts) - len(rows):
+            blocks.append(Line(f"{title}: no change in {counted(unchanged, 'cell')}."))
+    return blocks
+
+
+def _verdict(cell: CellResult) -> TableEntry:
+    notes = [engines_and_sizes(*cell.deciding)]
+    for search in cell.searches:
+        if search.verdict is not cell.verdict:
+            notes.append(f"{search.verdict}: {engines_and_sizes(search)}")
+    return TableEntry(verdict_words(cell), Tone(cell.level), "; ".join(notes))
 
 
 def _differences(comparison: Comparison) -> list[Block]:
     old, new = comparison.old, comparison.new
-    rows = _differing(_facts(old), _facts(new))
+    rows = _differing(_facts_of_runs(old), _facts_of_runs(new))
     for pair in comparison.pairs:
-        place = f" ({pair.old_target})" * (len(comparison.pairs) > 1)
-        sides = _facts(old, pair.old_target), _facts(new, pair.new_target)
-        rows += [[f"{name}{place}", *values] for name, *values in _differing(*sides)]
+        suffix = f" ({pair.old_target})" if len(comparison.pairs) > 1 else ""
+        old_facts = _facts_of_target(old, pair.old_target)
+        rows += _differing(old_facts, _facts_of_target(new, pair.new_target), suffix)
     return [Table(["Fact", "Old", "New"], rows) if rows else Line("Nothing that is recorded.")]
 
 
-def _facts(results: Results, target: str | None = None) -> dict[str, str]:
-    """Of the runs, or of one target: there, also the I/O mode that each strategy really got."""
-    facts: dict[str, list[str]] = {}
-    for source in results.sources:
-        if target is None:
-            found = list(run_facts(source).items())
-        else:
-            found = list(target_facts(source, target).items()) if target in source.targets else []
-            timings = (t for t in source.timings if t.target == target and t.io_mode == "direct")
-            found += [("Direct I/O by", timing.strategy) for timing in timings]
-        for name, value in found:
-            facts.setdefault(name, []).append(value)
-    return {name: listed(sorted(values)) for name, values in facts.items()}
+def _facts_of_runs(results: Results) -> dict[str, str]:
+    return _by_name([fact for file in results.sources for fact in run_facts(file).items()])
 
 
-def _differing(old: dict[str, str], new: dict[str, str]) -> list[list[str | TableEntry]]:
+def _facts_of_target(results: Results, name: str) -> dict[str, str]:
+    """Return what is recorded of the target, and which strategies really got direct I/O on it."""
+    facts: list[tuple[str, str]] = []
+    for file in results.sources:
+        if name in file.targets:
+            facts += target_facts(file.targets[name]).items()
+            direct = (t for t in file.timings if t.target == name and t.io_mode == "direct")
+            facts += [("Direct I/O by", timing.strategy) for timing in direct]
+    return _by_name(facts)
+
+
+def _by_name(facts: list[tuple[str, str]]) -> dict[str, str]:
+    """List the values that each fact has, which may be several if files were merged."""
+    values: dict[str, list[str]] = defaultdict(list)
+    for name, value in facts:
+        values[name].append(value)
+    return {name: listed(sorted(found)) for name, found in values.items()}
+
+
+def _differing(old: dict[str, str], new: dict[str, str], suffix: str = "") -> list[TableRow]:
     names = (name for name in old | new if old.get(name) != new.get(name))
-    return [[name, old.get(name, MISSING), new.get(name, MISSING)] for name in names]
+    return [[name + suffix, old.get(name, MISSING), new.get(name, MISSING)] for name in names]

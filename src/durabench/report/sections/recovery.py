@@ -1,14 +1,20 @@
-"""The recovery grid and its failures, for the terminal and for Markdown."""
+"""The recovery grid, which shows the verdict of each strategy under each fault, as plain tables."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from durabench.records.cells import CellResult, Row
 from durabench.records.safety import Safety
 from durabench.records.verdicts import Fault
-from durabench.report.analysis.failures import chief_failures
-from durabench.report.blocks import Block, Bullets, Code, Line, Section, Table, TableEntry
-from durabench.report.labels import basis, cell_title, row_name, verdict_words
-from durabench.report.wording import FAULT_NAMES, MISSING, target_title
+from durabench.report.blocks import Block, Line, Section, Table, TableEntry, TableRow, Tone
+from durabench.report.labels import (
+    FAULT_NAMES,
+    engines_and_sizes,
+    row_name,
+    target_title,
+    verdict_words,
+)
+from durabench.report.wording import MISSING
 
 ENGINES_LEGEND = (
     "The live, block and plug engines show what did happen; the model shows what may happen on any "
@@ -16,61 +22,56 @@ ENGINES_LEGEND = (
 )
 
 
-def short_grid(grid: Safety) -> list[Section]:
-    """A line for each row. Footnotes hold the engines and sizes, which most cells share."""
-    bases: dict[str, int] = {}
+def short_grid(safety: Safety) -> list[Section]:
+    """Show a line for each row. Most cells share their engines and sizes, so those are footnotes."""
+    footnotes: dict[str, int] = {}
 
-    def entry(finding: CellResult) -> TableEntry:
-        if not finding.searches:
+    def entry(cell: CellResult) -> TableEntry:
+        if not cell.searches:
             return TableEntry(MISSING)
-        number = bases.setdefault(basis(*finding.deciding), len(bases) + 1)
-        return TableEntry(f"{verdict_words(finding)} [{number}]", finding.level.value)
+        number = footnotes.setdefault(engines_and_sizes(*cell.deciding), len(footnotes) + 1)
+        return TableEntry(f"{verdict_words(cell)} [{number}]", Tone(cell.level))
 
     tables: list[Block] = [
         Table(
             ["Strategy", *(FAULT_NAMES[fault] for fault in faults)],
-            [[row_name(row), *(entry(grid.cell(row, fault)) for fault in faults)] for row in rows],
+            [[row_name(row), *(entry(safety.cell(row, f)) for f in faults)] for row in rows],
             caption=title,
         )
-        for title, rows, faults in _by_target(grid)
+        for title, rows, faults in _by_target(safety)
     ]
-    notes = " ".join(f"[{number}] {basis}." for basis, number in bases.items())
+    notes = " ".join(f"[{number}] {text}." for text, number in footnotes.items())
     blocks = [*tables, Line(notes, aside=True), Line(ENGINES_LEGEND, aside=True)]
     return [Section("Recovery", blocks)] if tables else []
 
 
-def full_grid(grid: Safety) -> list[Section]:
-    """A line for each search, with the states that it tried."""
+def full_grid(safety: Safety) -> list[Section]:
+    """Show a line for each search, with the number of states that it tried."""
+    headers = ["Strategy", "Fault", "Verdict", "Engine", "States"]
     tables: list[Block] = []
-    for title, rows, faults in _by_target(grid):
-        lines: list[list[str | TableEntry]] = []
-        for row in rows:
-            searches = [(f, search) for f in faults for search in grid.cell(row, f).searches]
-            for place, (fault, search) in enumerate(searches):
-                alone = replace(grid.cell(row, fault), searches=[search])
-                verdict = TableEntry(verdict_words(alone), alone.level.value)
-                states = f"{search.tried:,} of {search.total:,}" if search.total else MISSING
-                lines.append([row_name(row) * (place == 0), fault, verdict, basis(search), states])
-        headers = ["Strategy", "Fault", "Verdict", "Engine", "States"]
-        tables.append(Table(headers, lines, caption=title, figures=range(4, 5)))
+    for title, rows, faults in _by_target(safety):
+        lines = [line for row in rows for line in _search_lines(safety, row, faults)]
+        tables.append(
+            Table(headers, lines, caption=title, number_columns=[headers.index("States")])
+        )
     return [Section("Recovery", [*tables, Line(ENGINES_LEGEND, aside=True)])] if tables else []
 
 
-def _by_target(grid: Safety) -> list[tuple[str, list[Row], list[Fault]]]:
-    groups = []
-    for name, target in grid.targets.items():
-        if rows := [row for row in grid.rows if row.target == name]:
-            faults = [f for f in grid.faults if any(grid.cell(row, f).searches for row in rows)]
-            groups.append((target_title(name, target), rows, faults))
-    return groups
+def _search_lines(safety: Safety, row: Row, faults: list[Fault]) -> Iterator[TableRow]:
+    name = row_name(row)
+    for fault in faults:
+        cell = safety.cell(row, fault)
+        for search in cell.searches:
+            alone = replace(cell, searches=[search])
+            verdict = TableEntry(verdict_words(alone), Tone(alone.level))
+            states = f"{search.tried:,} of {search.total:,}" if search.total else MISSING
+            yield [name, fault, verdict, engines_and_sizes(search), states]
+            name = ""  # Only the row's first line names it.
 
 
-def failure_section(grid: Safety) -> list[Section]:
-    blocks: list[Block] = []
-    for finding in grid.cells:
-        for failure in chief_failures(finding):
-            blocks.append(Line(failure.headline, lead=f"{cell_title(finding)}:", tone="unsafe"))
-            blocks.append(Bullets([Line(text, lead=f"{name}:") for name, text in failure.facts]))
-            if failure.replay_command:
-                blocks.append(Code(failure.replay_command, language="sh"))
-    return [Section("Failures", blocks)] if blocks else []
+def _by_target(safety: Safety) -> Iterator[tuple[str, list[Row], list[Fault]]]:
+    """Yield the title of each target that has rows, those rows, and the faults searched there."""
+    for name, target in safety.targets.items():
+        if rows := [row for row in safety.rows if row.target == name]:
+            faults = [f for f in safety.faults if any(safety.cell(row, f).searches for row in rows)]
+            yield target_title(name, target), rows, faults

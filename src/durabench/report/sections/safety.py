@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from durabench.records.cells import Level
 from durabench.records.safety import Safety
 from durabench.records.verdicts import ALL_FAULTS, Fault
-from durabench.report.blocks import Block, Code, Line, Section
+from durabench.report.blocks import Block, Code, Line, Section, Tone, sections_of
 from durabench.report.labels import cell_title
 from durabench.report.wording import clipped, listed
 
 _MOST_GAPS_PER_CELL = 3
-_LONGEST_REASON = 600
+_MOST_MESSAGE_CHARACTERS = 600
 SAVER_ALONE = (
     "No directory was named, so this judges the saver alone, and says nothing about the storage that "
     "it ran on. To ask about a storage, name a directory on it."
@@ -21,17 +21,16 @@ def unknown_section(safety: Safety) -> list[Section]:
     blocks: list[Block] = []
     for cell in safety.cells:
         for gap in cell.gaps[:_MOST_GAPS_PER_CELL]:
-            blocks.append(
-                Line(clipped(gap.message, _LONGEST_REASON), f"{cell_title(cell)}:", "unknown")
-            )
+            message = clipped(gap.message, _MOST_MESSAGE_CHARACTERS)
+            blocks.append(Line(message, f"{cell_title(cell)}:", Tone.DOUBTFUL))
             if gap.command:
                 blocks.append(Code(gap.command, language="sh"))
-    return [Section("Unknown, and what would settle it", blocks)] if blocks else []
+    return sections_of({"Unknown, and what would settle it": blocks})
 
 
 def conclusion_section(safety: Safety) -> list[Section]:
     level = safety.level
-    blocks: list[Block] = [Line(_conclusion(safety), f"{level.capitalize()}.", level.value)]
+    blocks: list[Block] = [Line(_conclusion(safety), f"{level.capitalize()}.", Tone(level))]
     if judges_saver_alone(safety):
         blocks.append(Line(SAVER_ALONE))
     return [Section("Conclusion", blocks)]

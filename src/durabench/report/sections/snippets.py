@@ -29,6 +29,6 @@ def _stored_source(row: Row, results: Results) -> str:
 
 
 def _source_by_name(row: Row) -> str:
-    """The first release stored no code. Today's code makes the same calls on the same files."""
+    """Stand in for the code that the first release did not store. Today's makes the same calls."""
     found = snippet_named(row.strategy, row.format)
     return replace(found, sharded=row.ranks > 1).source if found else ""

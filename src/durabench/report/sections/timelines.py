@@ -1,125 +1,156 @@
-"""A failure's timeline: the writer's calls in order, and the window in which a fault loses data."""
+"""A failure's timeline: the trial's events in order, each with the verdicts of the faults just after it.
+
+It shows the reader the window of calls within which a fault loses data.
+"""
 
 import itertools
+import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from durabench.records.schema import Event
 from durabench.records.verdicts import Verdict, worst
+from durabench.report.analysis.event_index import EventIndex
 from durabench.report.analysis.failures import Failure
-from durabench.report.analysis.unflushed import EventIndex
 from durabench.report.blocks import Tone, tone_of
 from durabench.report.wording import clipped
 
-_MOST_STEPS = 24
-_MOST_SEGMENTS = 100
-_WORDS = {
+_MOST_STRIP_ENTRIES = 100
+#: A longer list is folded. It keeps its first and last entries, and those around the fault.
+_MOST_LIST_ENTRIES = 24
+_KEPT_AT_START, _KEPT_BEFORE_FAULT, _KEPT_AFTER_FAULT, _KEPT_AT_END = 4, 6, 4, 7
+_MOST_EVENT_CHARACTERS, _MOST_LINE_CHARACTERS = 120, 160
+_TEXT_BY_KIND = {
     "begin": "begin saving {}",
     "ack": "{} acknowledged",
     "flush": "the disk's cache is flushed",
 }
-_ENGINE_KINDS = ("flush", "commit")
+#: These kinds of event are the work of the filesystem or the engine, and not of the writer.
+_BACKGROUND_KINDS = ("flush", "commit")
 
 
 @dataclass(frozen=True)
-class TimelineRow:
-    """An event, and what became of the faults that struck between it and the next."""
+class TimelineEntry:
+    """One or more events, and the verdicts of the faults that struck between them and the next."""
 
     text: str
+    #: An ``Event.kind``, or ``start``, or ``fold`` for several events. The page styles it by this.
     kind: str
     counts: Counter[Verdict]
-    #: The state that the failure describes struck here.
-    shown: bool = False
+    #: Whether the crash state that the failure describes lies here.
+    has_failure: bool = False
+    is_write: bool = False
 
     @property
     def tone(self) -> Tone:
-        return tone_of(worst(self.counts)) if self.counts else ""
+        return tone_of(worst(self.counts)) if self.counts else Tone.PLAIN
 
     @property
     def tally(self) -> str:
+        """The counts in words, such as "2 lost, 5 intact"."""
         return ", ".join(f"{self.counts[v]:,} {v}" for v in Verdict if self.counts[v])
 
 
 @dataclass(frozen=True)
-class DrawnTimeline:
+class FailureTimeline:
+    """The two views of a failure's trial that the page draws."""
+
     schedule: str
-    #: The whole trial, for a strip.
-    overview: list[TimelineRow]
-    #: The save in which the fault struck.
-    steps: list[TimelineRow]
+    #: The whole trial, in few enough entries to draw as one strip.
+    strip: list[TimelineEntry]
+    #: The save in which the fault struck, in few enough entries to list.
+    around_fault: list[TimelineEntry]
 
 
-def timeline(failure: Failure) -> DrawnTimeline | None:
+def timeline(failure: Failure) -> FailureTimeline | None:
+    """Return the failure's timeline, or ``None`` if its engine recorded no events."""
     trial = failure.trial
     if trial is None or not trial.events or failure.outcome.position is None:
         return None
-    events = trial.events
-    ruler = EventIndex(events)
+    index = EventIndex(trial.events)
     counts: dict[int, Counter[Verdict]] = defaultdict(Counter)
     for outcome in failure.search.outcomes:
         if outcome.trial == trial.id and outcome.position is not None:
-            counts[ruler.events_before(outcome)][outcome.verdict] += 1
-    struck = ruler.events_before(failure.outcome)
-    steps = [TimelineRow("start", "start", counts[0], struck == 0)] + [
-        TimelineRow(_words(event), event.kind, counts[count], count == struck)
-        for count, event in enumerate(events, 1)
+            counts[index.events_before(outcome)][outcome.verdict] += 1
+    fault_at = index.events_before(failure.outcome)
+    entries = [TimelineEntry("start", "start", counts[0], fault_at == 0)] + [
+        TimelineEntry(_text(event), event.kind, counts[n], n == fault_at, event.action == "write")
+        for n, event in enumerate(trial.events, 1)
     ]
-    return DrawnTimeline(trial.schedule, _coarse(steps), _around(steps, struck))
+    around_fault = _folded(_condensed(_save_at(entries, fault_at)))
+    return FailureTimeline(trial.schedule, _strip(entries), around_fault)
 
 
-def _words(event: Event) -> str:
-    if event.kind == "call" and event.action == "flush" and event.paths == ["."]:
+def _text(event: Event) -> str:
+    if event.action == "flush" and event.paths == ["."]:
         return "flush the directory"
-    return clipped(_WORDS.get(event.kind, "{}").format(event.label), 120)
+    return clipped(_TEXT_BY_KIND.get(event.kind, "{}").format(event.label), _MOST_EVENT_CHARACTERS)
 
 
-def _merged(steps: list[TimelineRow], text: str = "") -> TimelineRow:
-    kind = "ack" if not text and any(step.kind == "ack" for step in steps) else "fold"
-    counts = sum((step.counts for step in steps), Counter[Verdict]())
-    return TimelineRow(text or steps[0].text, kind, counts, any(step.shown for step in steps))
+def _merged(entries: list[TimelineEntry], text: str, kind: str) -> TimelineEntry:
+    counts = sum((entry.counts for entry in entries), Counter[Verdict]())
+    return TimelineEntry(text, kind, counts, any(entry.has_failure for entry in entries))
 
 
-def _coarse(steps: list[TimelineRow]) -> list[TimelineRow]:
-    stride = -(-len(steps) // _MOST_SEGMENTS)
-    return [_merged(steps[start : start + stride]) for start in range(0, len(steps), stride)]
+def _strip(entries: list[TimelineEntry]) -> list[TimelineEntry]:
+    stride = math.ceil(len(entries) / _MOST_STRIP_ENTRIES)
+    strip = []
+    for start in range(0, len(entries), stride):
+        batch = entries[start : start + stride]
+        kind = "ack" if any(entry.kind == "ack" for entry in batch) else "fold"
+        strip.append(_merged(batch, batch[0].text, kind))
+    return strip
 
 
-def _around(steps: list[TimelineRow], struck: int) -> list[TimelineRow]:
-    begins = [place for place, step in enumerate(steps) if step.kind == "begin"]
-    start = max((place for place in begins if place <= struck), default=0)
-    end = min((place for place in begins if place > struck), default=len(steps))
-    # A fault at the very start of a save shows what the save before it left.
-    if not any(step.kind == "call" for step in steps[start : struck + 1]):
+def _save_at(entries: list[TimelineEntry], fault_at: int) -> list[TimelineEntry]:
+    """Return the entries of the save in which the fault struck."""
+    begins = [place for place, entry in enumerate(entries) if entry.kind == "begin"]
+    start = max((place for place in begins if place <= fault_at), default=0)
+    end = min((place for place in begins if place > fault_at), default=len(entries))
+    # A fault before a save's first call finds what the previous save left, so that save is shown too.
+    if not any(entry.kind == "call" for entry in entries[start : fault_at + 1]):
         start = max((place for place in begins if place < start), default=0)
-    steps = _condensed(steps[start:end])
-    if len(steps) <= _MOST_STEPS:
-        return steps
-    struck = next(place for place, step in enumerate(steps) if step.shown)
-    kept = {*range(4), *range(struck - 6, struck + 5), *range(len(steps) - 7, len(steps))}
-    folded: list[TimelineRow] = []
-    for keep, group in itertools.groupby(enumerate(steps), lambda pair: pair[0] in kept):
-        run = [step for _, step in group]
-        folded += run if keep or len(run) == 1 else [_merged(run, f"{len(run):,} more events")]
-    return folded
+    return entries[start:end]
 
 
-def _condensed(steps: list[TimelineRow]) -> list[TimelineRow]:
-    """A run of writes to one file takes one line, and so does all the engine did between two calls."""
-    runs: list[list[TimelineRow]] = []
-    for step in steps:
-        first = runs[-1][0] if runs else None
-        writing = first is not None and first.text.startswith("write ")
-        if first and (
-            (step.kind in _ENGINE_KINDS and (writing or first.kind in _ENGINE_KINDS))
-            or (writing and step.text == first.text)
-        ):
-            runs[-1].append(step)
+def _condensed(entries: list[TimelineEntry]) -> list[TimelineEntry]:
+    """Give one line to repeated writes to a file, and one to the background events between calls."""
+    batches: list[list[TimelineEntry]] = []
+    for entry in entries:
+        if batches and _shares_a_line(batches[-1][0], entry):
+            batches[-1].append(entry)
         else:
-            runs.append([step])
-    return [_line(run) for run in runs]
+            batches.append([entry])
+    return [_one_line(batch) for batch in batches]
 
 
-def _line(run: list[TimelineRow]) -> TimelineRow:
-    telling = [step for step in run if step.kind != "flush"] or run
-    text = ", ".join(dict.fromkeys(step.text for step in telling))
-    return replace(_merged(run), text=clipped(text, 160), kind=run[0].kind)
+def _shares_a_line(first: TimelineEntry, later: TimelineEntry) -> bool:
+    if later.kind in _BACKGROUND_KINDS:
+        return first.is_write or first.kind in _BACKGROUND_KINDS
+    return first.is_write and later.text == first.text
+
+
+def _one_line(batch: list[TimelineEntry]) -> TimelineEntry:
+    # Flushes of the disk's cache are frequent, so a line names them only if it holds nothing else.
+    named = [entry for entry in batch if entry.kind != "flush"] or batch
+    text = ", ".join(dict.fromkeys(entry.text for entry in named))
+    return _merged(batch, clipped(text, _MOST_LINE_CHARACTERS), batch[0].kind)
+
+
+def _folded(entries: list[TimelineEntry]) -> list[TimelineEntry]:
+    if len(entries) <= _MOST_LIST_ENTRIES:
+        return entries
+    fault_at = next(place for place, entry in enumerate(entries) if entry.has_failure)
+    kept = {
+        *range(_KEPT_AT_START),
+        *range(fault_at - _KEPT_BEFORE_FAULT, fault_at + 1 + _KEPT_AFTER_FAULT),
+        *range(len(entries) - _KEPT_AT_END, len(entries)),
+    }
+    folded: list[TimelineEntry] = []
+    for keep, places in itertools.groupby(range(len(entries)), kept.__contains__):
+        batch = [entries[place] for place in places]
+        if keep or len(batch) == 1:
+            folded += batch
+        else:
+            folded.append(_merged(batch, f"{len(batch):,} more events", "fold"))
+    return folded

@@ -1,1 +1,1 @@
-"""The report's plots. Shape, hatch or a label tells whatever colour tells."""
+"""The report's plots. Whatever a colour shows, a shape, a hatch or a label shows too."""

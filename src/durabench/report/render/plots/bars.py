@@ -1,4 +1,4 @@
-"""A bar for each strategy: where its time goes, and its share of the raw speed."""
+"""Plots with a bar for each strategy: where its time goes, and its share of the raw speed."""
 
 from typing import Any
 
@@ -6,92 +6,105 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from durabench.phases import Phase
-from durabench.report.analysis.advice import Advice
+from durabench.records.cells import Level
+from durabench.records.safety import Safety
+from durabench.records.schema import Target, Timing
 from durabench.report.analysis.intervals import TICK_S
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup
-from durabench.report.labels import row_name
-from durabench.report.render.plots.canvas import COLOURS, GREY, Plot, finished, label, new_axes
-from durabench.report.sections.timings import race_title
+from durabench.report.labels import strategy_name
+from durabench.report.render.plots import canvas
+from durabench.report.render.plots.canvas import Plot, as_plot, label, new_axes
+from durabench.report.sections.timings import group_title
 
-_FILLS: dict[str, dict[str, Any]] = {
-    "safe": {"facecolor": COLOURS[0], "edgecolor": COLOURS[0]},
-    "unsafe": {"facecolor": "white", "edgecolor": COLOURS[1], "hatch": "xxxx"},
-    "unknown": {"facecolor": "white", "edgecolor": GREY},
+_FILLS: dict[Level, dict[str, Any]] = {
+    Level.SAFE: {"facecolor": canvas.BLUE, "edgecolor": canvas.BLUE},
+    Level.UNSAFE: {"facecolor": "white", "edgecolor": canvas.VERMILION, "hatch": "xxxx"},
+    Level.UNKNOWN: {"facecolor": "white", "edgecolor": canvas.GREY},
 }
-_PHASES = {
-    Phase.SNAPSHOT: ("#f0e442", "...."),
-    Phase.WRITE: (COLOURS[0], ""),
-    Phase.FILE_FLUSH: (COLOURS[5], "////"),
-    Phase.RENAME: ("#000000", ""),
-    Phase.DIRECTORY_FLUSH: (COLOURS[2], "||||"),
-    Phase.DELETE: (COLOURS[3], "\\\\\\\\"),
-    "other or unsplit": ("#d0d5dd", ""),
-    "final_flush": ("white", "xxxx"),
+#: The time before the acknowledgement that no drawn phase covers, and durabench's own flush after it.
+_OTHER, _FINAL_FLUSH = "other or unsplit", "final_flush"
+#: The colour and the hatch of each segment of a bar, from left to right.
+_SEGMENTS = {
+    Phase.SNAPSHOT: (canvas.YELLOW, "...."),
+    Phase.WRITE: (canvas.BLUE, ""),
+    Phase.FILE_FLUSH: (canvas.SKY_BLUE, "////"),
+    Phase.RENAME: (canvas.BLACK, ""),
+    Phase.DIRECTORY_FLUSH: (canvas.GREEN, "||||"),
+    Phase.DELETE: (canvas.PURPLE, "\\\\\\\\"),
+    _OTHER: (canvas.LIGHT_GREY, ""),
+    _FINAL_FLUSH: ("white", "xxxx"),
 }
 _MOST_BARS = 100
+#: A plot is as tall as its title, axis and legend, plus so much for each bar.
+_FRAME_HEIGHT_IN, _BAR_HEIGHT_IN = 1.55, 0.2
+#: The axis runs this many times as far as the longest bar. A bar with a label needs more room.
+_ROOM, _ROOM_WITH_LABELS = 1.03, 1.18
+#: A line is drawn just behind the bars, whose z-order is 1.
+_BEHIND_BARS = 0.9
 
 
-def _seconds(time_s: float) -> str:
-    return f"{time_s * 1000:g} ms" if 0 < time_s < 1 else f"{time_s:g} s"
-
-
-def _bars(title: str, speeds: list[StrategyTimings]) -> Axes:
-    axes = new_axes(title, 1.55 + 0.2 * len(speeds))
-    axes.set_yticks(
-        range(len(speeds)),
-        [label(row_name(speed.row._replace(ranks=1))) for speed in speeds],
-        fontsize=8,
-    )
-    axes.set_ylim(len(speeds) - 0.4, -0.6)
-    axes.tick_params("y", length=0)
-    return axes
-
-
-def _split_s(speed: StrategyTimings) -> dict[str, float]:
-    timing = speed.middle_round
-    split_s = {name: timing.phases_s.get(name, 0) for name in _PHASES}
-    split_s["other or unsplit"] = max(0, timing.ack_s - sum(split_s.values()))
-    split_s["final_flush"] = max(0, timing.durable_s - timing.ack_s)
-    return split_s
-
-
-def phases(advice: Advice, race: TimingGroup) -> Plot:
-    title, speeds = race_title(advice, race), race.speeds[:_MOST_BARS]
-    axes = _bars(title, speeds)
-    splits_s, ends_s, legend = [_split_s(speed) for speed in speeds], [0.0] * len(speeds), {}
-    for phase, (colour, hatch) in _PHASES.items():
-        if places := [place for place, split_s in enumerate(splits_s) if split_s[phase]]:
-            legend[phase.replace("_", " ")] = axes.barh(
+def phases_plot(group: TimingGroup, target: Target) -> Plot:
+    """Draw each strategy's median round, split into its phases."""
+    title, strategies = group_title(group, target), group.strategies[:_MOST_BARS]
+    axes, legend = _axes_for_bars(title, strategies), {}
+    bars_s = [_segments_s(timings.median_round) for timings in strategies]
+    ends_s = [0.0 for _ in strategies]
+    for segment, (colour, hatch) in _SEGMENTS.items():
+        if places := [place for place, bar_s in enumerate(bars_s) if bar_s[segment]]:
+            legend[segment.replace("_", " ")] = axes.barh(
                 places,
-                [splits_s[place][phase] for place in places],
+                [bars_s[place][segment] for place in places],
                 left=[ends_s[place] for place in places],
                 height=0.7,
                 facecolor=colour,
                 hatch=hatch,
-                edgecolor="#344054",
+                edgecolor=canvas.DARK_GREY,
                 linewidth=0.3,
             )
-        ends_s = [end_s + split_s[phase] for end_s, split_s in zip(ends_s, splits_s, strict=True)]
-    axes.set_xlim(0, max(*ends_s, TICK_S) * 1.03)
+        ends_s = [end_s + bar_s[segment] for end_s, bar_s in zip(ends_s, bars_s, strict=True)]
+    axes.set_xlim(0, max(*ends_s, TICK_S) * _ROOM)
     axes.grid(axis="x")
-    axes.locator_params("x", nbins=3)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda time_s, _: _seconds(time_s)))
-    return finished(axes, title, legend)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda time_s, _: _time_tick(time_s)))
+    return as_plot(axes, title, legend)
 
 
-def shares(advice: Advice, race: TimingGroup) -> Plot:
-    title, speeds = race_title(advice, race), race.speeds[:_MOST_BARS]
-    axes = _bars(title, speeds)
-    parts, legend = [race.share_of_raw(speed) or 0 for speed in speeds], {}
-    for safety, fill in _FILLS.items():
-        if places := [
-            p for p, speed in enumerate(speeds) if advice.safety.level_of(speed.row) == safety
-        ]:
-            bars = axes.barh(places, [parts[place] for place in places], height=0.7, **fill)
+def _segments_s(timing: Timing) -> dict[str, float]:
+    segments_s = {name: timing.phases_s.get(name, 0) for name in _SEGMENTS}
+    segments_s[_OTHER] = max(0, timing.ack_s - sum(segments_s.values()))
+    segments_s[_FINAL_FLUSH] = max(0, timing.durable_s - timing.ack_s)
+    return segments_s
+
+
+def _time_tick(time_s: float) -> str:
+    return f"{time_s * 1000:g} ms" if 0 < time_s < 1 else f"{time_s:g} s"
+
+
+def share_of_raw_plot(group: TimingGroup, safety: Safety) -> Plot:
+    """Draw each strategy's speed as a share of the raw write's, filled by how safe it is."""
+    title, strategies = (
+        group_title(group, safety.targets[group.target]),
+        group.strategies[:_MOST_BARS],
+    )
+    axes, legend = _axes_for_bars(title, strategies), {}
+    shares = [group.share_of_raw(timings) or 0 for timings in strategies]
+    levels = [safety.level_of(timings.row) for timings in strategies]
+    for level, fill in _FILLS.items():
+        if places := [place for place, found in enumerate(levels) if found is level]:
+            bars = axes.barh(places, [shares[place] for place in places], height=0.7, **fill)
             axes.bar_label(bars, fmt="{:.0%}", padding=3, fontsize=8)
-            legend[safety] = bars
-    axes.axvline(1, color=GREY, linewidth=0.8, linestyle="--", zorder=0.9)
-    axes.set_xlim(0, max(1, *parts) * 1.18)
-    axes.locator_params("x", nbins=3)
+            legend[level.value] = bars
+    axes.axvline(1, color=canvas.GREY, linewidth=0.8, linestyle="--", zorder=_BEHIND_BARS)
+    axes.set_xlim(0, max(1, *shares) * _ROOM_WITH_LABELS)
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    return finished(axes, title, legend)
+    return as_plot(axes, title, legend)
+
+
+def _axes_for_bars(title: str, strategies: list[StrategyTimings]) -> Axes:
+    axes = new_axes(title, _FRAME_HEIGHT_IN + _BAR_HEIGHT_IN * len(strategies))
+    names = [label(strategy_name(timings.row)) for timings in strategies]
+    axes.set_yticks(range(len(names)), names, fontsize=8)
+    # The axis runs downward, so that the first strategy is on top, with a margin at each end.
+    axes.set_ylim(bottom=len(names) - 0.4, top=-0.6)
+    axes.tick_params("y", length=0)
+    axes.locator_params("x", nbins=3)
+    return axes

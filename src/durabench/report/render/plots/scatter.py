@@ -1,83 +1,78 @@
-"""Stall against time to durable, with safety as the mark."""
+"""Plots each strategy's stall against its time to durable, with a mark that shows how safe it is."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from matplotlib.axes import Axes
 
-from durabench.report.analysis.advice import Advice
+from durabench.records.cells import Level
+from durabench.records.safety import Safety
 from durabench.report.analysis.intervals import TICK_S
-from durabench.report.analysis.timings import StrategyTimings, TimingGroup
-from durabench.report.labels import row_name
-from durabench.report.render.plots.canvas import (
-    COLOURS,
-    GREY,
-    Plot,
-    finished,
-    label,
-    log_scale,
-    new_axes,
-)
-from durabench.report.sections.answers import PLAIN
-from durabench.report.sections.timings import race_title
+from durabench.report.analysis.recommendations import Recommendation, is_plain_torch_save
+from durabench.report.analysis.timings import StrategyTimings
+from durabench.report.labels import strategy_name
+from durabench.report.render.plots import canvas
+from durabench.report.render.plots.canvas import Plot, as_plot, label, log_scale, new_axes
+from durabench.report.sections.timings import group_title
 
-_MARKS: dict[str, dict[str, Any]] = {
-    "safe": {"marker": "o", "color": COLOURS[0], "markersize": 9},
-    # On top, since a cross under a disc would pass for safe.
-    "unsafe": {"marker": "x", "color": COLOURS[1], "markeredgewidth": 1.6, "zorder": 4},
-    "unknown": {"marker": "^", "color": GREY, "markerfacecolor": "white"},
+_MARKS: dict[Level, dict[str, Any]] = {
+    Level.SAFE: {"marker": "o", "color": canvas.BLUE, "markersize": 9},
+    # A cross is drawn on top, because one hidden under a disc would make its strategy look safe.
+    Level.UNSAFE: {"marker": "x", "color": canvas.VERMILION, "markeredgewidth": 1.6, "zorder": 4},
+    Level.UNKNOWN: {"marker": "^", "color": canvas.GREY, "markerfacecolor": "white"},
 }
 _MOST_NAMED = 8
+#: Where the column of names begins, as a multiple of the plot's width.
+_NAMES_X = 1.04
+
+#: A strategy's median stall and its median time to durable.
+_Point = tuple[float, float]
 
 
-def scatters(advice: Advice, races: list[TimingGroup]) -> Iterator[Plot]:
-    """All on the same scales, so that targets compare at a glance."""
-    points = [_point(speed) for race in races for speed in race.speeds]
-    for race in races:
-        yield _scatter(advice, race, *zip(*points, strict=True))
+def scatter_plots(recommendations: list[Recommendation], safety: Safety) -> Iterator[Plot]:
+    """Draw the group behind each recommendation. All share their scales, so targets can be compared."""
+    all_points = [_point(timings) for r in recommendations for timings in r.group.strategies]
+    for recommendation in recommendations:
+        yield _scatter_plot(recommendation, safety, all_points)
 
 
-def _point(speed: StrategyTimings) -> tuple[float, float]:
-    return max(speed.median_s("stall_s"), TICK_S), max(speed.median_s("durable_s"), TICK_S)
+def _point(timings: StrategyTimings) -> _Point:
+    return max(timings.median_s("stall_s"), TICK_S), max(timings.median_s("durable_s"), TICK_S)
 
 
-def _scatter(
-    advice: Advice, race: TimingGroup, stalls_s: Sequence[float], durables_s: Sequence[float]
-) -> Plot:
-    title = race_title(advice, race)
-    axes, legend = new_axes(title, 3.3), {}
-    for safety, mark in _MARKS.items():
-        if points := [_point(s) for s in race.speeds if advice.safety.level_of(s.row) == safety]:
-            (line,) = axes.plot(*zip(*points, strict=True), linestyle="", **mark)
-            legend[safety] = line
-    log_scale(axes, "x", stalls_s, "Stall")
-    log_scale(axes, "y", durables_s, "Durable")
+def _scatter_plot(recommendation: Recommendation, safety: Safety, all_points: list[_Point]) -> Plot:
+    group = recommendation.group
+    title = group_title(group, safety.targets[group.target])
+    axes, legend = new_axes(title, height_in=3.3), {}
+    levels = {timings: safety.level_of(timings.row) for timings in group.strategies}
+    for level, mark in _MARKS.items():
+        if points := [_point(timings) for timings in levels if levels[timings] is level]:
+            (legend[level.value],) = axes.plot(*zip(*points, strict=True), linestyle="", **mark)
+    log_scale(axes, "x", [stall_s for stall_s, _ in all_points], "Stall")
+    log_scale(axes, "y", [durable_s for _, durable_s in all_points], "Durable")
     axes.plot(axes.get_xlim(), axes.get_xlim(), color="black", linewidth=1.4, linestyle=":")
-    _name_points(advice, axes, _worth_naming(advice, race))
-    return finished(axes, title, legend)
+
+    def importance(timings: StrategyTimings) -> tuple[bool, bool]:
+        featured = timings in recommendation.recommended or is_plain_torch_save(timings.row)
+        return featured, levels[timings] is Level.SAFE
+
+    named = sorted(group.strategies, key=importance, reverse=True)[:_MOST_NAMED]
+    _name_points(axes, {timings: levels[timings] for timings in named})
+    return as_plot(axes, title, legend)
 
 
-def _worth_naming(advice: Advice, race: TimingGroup) -> list[StrategyTimings]:
-    picked = [speed for choice in advice.choices for speed in choice.picked]
-
-    def dullness(speed: StrategyTimings) -> tuple[bool, bool]:
-        featured = speed in picked or (speed.row.strategy, speed.row.format) == PLAIN
-        return not featured, advice.safety.level_of(speed.row) != "safe"
-
-    return sorted(race.speeds, key=dullness)[:_MOST_NAMED]
-
-
-def _name_points(advice: Advice, axes: Axes, speeds: list[StrategyTimings]) -> None:
-    """In a column beside the plot, in order of height: names by their points would collide."""
-    for place, speed in enumerate(sorted(speeds, key=lambda speed: _point(speed)[1])):
+def _name_points(axes: Axes, levels: dict[StrategyTimings, Level]) -> None:
+    """List the names beside the plot in order of height, as they would overlap beside their points."""
+    for place, timings in enumerate(sorted(levels, key=lambda t: t.median_s("durable_s"))):
+        middle_of_its_slot = (place + 0.5) / len(levels)
         axes.annotate(
-            label(row_name(speed.row._replace(ranks=1))),
-            _point(speed),
-            (1.04, (place + 0.5) / len(speeds)),
+            label(strategy_name(timings.row)),
+            _point(timings),
+            (_NAMES_X, middle_of_its_slot),
             textcoords="axes fraction",
             va="center",
             fontsize=8,
-            color=COLOURS[0] if advice.safety.level_of(speed.row) == "safe" else GREY,
+            color=canvas.BLUE if levels[timings] is Level.SAFE else canvas.GREY,
             zorder=1,
             arrowprops={"arrowstyle": "-", "color": "#b6bdc9", "lw": 0.6, "relpos": (0, 0.5)},
         )

@@ -9,12 +9,12 @@ DURABLE = saves(*WRITE, "flush tmp", "close tmp", "rename tmp model", "flush .")
 NUMBERED = ("open s{n}", "write s{n}", "flush s{n}", "close s{n}")
 
 
-def reason(trial, after, fault, verdict, **fields):
+def explanation(trial, after, fault, verdict, **fields):
     """The cause of a fault just after the last event with this label."""
     position = max((event.position for event in trial if event.label == after), default=None)
     fields = cell("x") | {"engine": "block", "position": position} | fields
     cause = likely_cause(Outcome(**fields, fault=fault, verdict=verdict), trial)
-    return cause and cause.reason
+    return cause and cause.explanation
 
 
 @pytest.mark.parametrize(
@@ -81,38 +81,40 @@ def reason(trial, after, fault, verdict, **fields):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_cause_that_the_calls_show(trial, after, fault, verdict, expected):
-    assert expected in reason(trial, after, fault, verdict)
+    assert expected in explanation(trial, after, fault, verdict)
 
 
 @pytest.mark.parametrize("fault", ["kill", "io-error", "power-cut"])
 @pytest.mark.parametrize("verdict", ["lost", "corrupt", "rolled-back", "intact", "untested"])
 def test_a_right_order_of_calls_is_never_blamed_before_its_rename(fault, verdict):
     for position in range(len(DURABLE) + 1):
-        assert reason(DURABLE, "", fault, verdict, position=position) is None
+        assert explanation(DURABLE, "", fault, verdict, position=position) is None
 
 
 def test_a_kill_is_never_blamed_on_a_missing_flush():
     trial = saves(*WRITE, "close tmp", "rename tmp model")
-    assert reason(trial, "step 2", "kill", "rolled-back") is None
-    assert "no flush" in reason(trial, "step 2", "power-cut", "rolled-back")
+    assert explanation(trial, "step 2", "kill", "rolled-back") is None
+    assert "no flush" in explanation(trial, "step 2", "power-cut", "rolled-back")
 
 
 def test_deleting_an_older_checkpoint_is_not_the_cause():
     trial = events(
         "begin 1; write s1; close s1; ack 1; begin 2; delete s0; write s2; close s2; ack 2"
     )
-    assert "newest checkpoint" in reason(trial, "write s2", "kill", "lost")
+    assert "newest checkpoint" in explanation(trial, "write s2", "kill", "lost")
 
 
 def test_a_mount_without_barriers():
-    cause = reason(DURABLE, "step 2", "power-cut", "lost", filesystem="ext4:barrier=0")
+    cause = explanation(DURABLE, "step 2", "power-cut", "lost", filesystem="ext4:barrier=0")
     assert "mounted with barrier=0" in cause
 
 
 def test_causes_that_need_no_calls():
-    assert "hid the error" in reason([], "", "io-error", "lost", reason="hid-error")
-    assert "no snapshot" in reason([], "", "none", "corrupt", reason="wrong-values")
-    assert reason([], "", "none", "corrupt", detail="wrong dtype: a") is None
-    assert "sort as text" in reason([], "", "none", "rolled-back", acked_step=12, loaded_step=9)
-    assert reason([], "", "none", "rolled-back", acked_step=12, loaded_step=11) is None
-    assert reason([], "", "kill", "lost") is None
+    assert "hid the error" in explanation([], "", "io-error", "lost", reason="hid-error")
+    assert "no snapshot" in explanation([], "", "none", "corrupt", reason="wrong-values")
+    assert explanation([], "", "none", "corrupt", detail="wrong dtype: a") is None
+    assert "sort as text" in explanation(
+        [], "", "none", "rolled-back", acked_step=12, loaded_step=9
+    )
+    assert explanation([], "", "none", "rolled-back", acked_step=12, loaded_step=11) is None
+    assert explanation([], "", "kill", "lost") is None

@@ -52,7 +52,9 @@ def seen(tmp_path_factory):
     frames = "".join(f'<iframe src="{n}.html" width="{w}" height="800"></iframe>' for n, w in views)
     (folder / "observer.html").write_text(OBSERVER % frames)
     command = [CHROMIUM, *QUIET.split(), f"--user-data-dir={folder / 'profile'}", "--dump-dom"]
-    command += ["--no-sandbox"] * (os.geteuid() == 0) + [(folder / "observer.html").as_uri()]
+    if os.geteuid() == 0:
+        command.append("--no-sandbox")
+    command.append((folder / "observer.html").as_uri())
     dom = subprocess.run(
         command, capture_output=True, encoding="utf-8", check=True, timeout=120
     ).stdout

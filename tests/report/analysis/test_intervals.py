@@ -35,7 +35,7 @@ def test_the_interval_holds_the_true_ratio_as_often_as_it_says():
 
 
 @pytest.mark.parametrize(
-    ("new_s", "old_s", "call"),
+    ("new_s", "old_s", "ranking"),
     [
         ([9, 9, 9], [1, 1, 1], "too few rounds"),
         ([9], [1] * 5, "too few rounds"),
@@ -47,5 +47,5 @@ def test_the_interval_holds_the_true_ratio_as_often_as_it_says():
         ([2] * 5000, [1] * 5000, "slower"),
     ],
 )
-def test_calls(new_s, old_s, call):
-    assert ratio(new_s, old_s).call == call
+def test_rankings(new_s, old_s, ranking):
+    assert ratio(new_s, old_s).ranking == ranking

@@ -2,7 +2,7 @@ import pytest
 
 from durabench.records.schema import Outcome
 from durabench.records.verdicts import Verdict
-from durabench.report.analysis.advice import Advice
+from durabench.report.analysis.recommendations import recommend
 from durabench.report.load.results import load_results
 from tests.report.canned import (
     DISK,
@@ -18,9 +18,9 @@ from tests.report.canned import (
 )
 
 
-def picks(folder, records, **more):
-    choice = Advice(loaded(folder, records, **more)).choices[0]
-    return [speed.row.strategy for speed in choice.picked]
+def recommended(folder, records, **more):
+    recommendation = recommend(loaded(folder, records, **more))[0]
+    return [timed.row.strategy for timed in recommendation.recommended]
 
 
 def with_a_fast_one(*evidence):
@@ -28,17 +28,17 @@ def with_a_fast_one(*evidence):
 
 
 def test_the_least_stall_and_the_soonest_durable_among_the_safe(tmp_path):
-    assert picks(tmp_path, typical()) == ["durable+async", "durable"]
+    assert recommended(tmp_path, typical()) == ["durable+async", "durable"]
 
 
 def test_the_faster_wins_when_it_is_safe(tmp_path):
-    assert picks(tmp_path, with_a_fast_one(*crashed("fast"))) == ["fast"]
+    assert recommended(tmp_path, with_a_fast_one(*crashed("fast"))) == ["fast"]
 
 
 @pytest.mark.parametrize("fault", ["none", "kill", "io_error", "power_cut"])
 @pytest.mark.parametrize("verdict", [None, *(v for v in Verdict if v is not Verdict.INTACT)])
 def test_anything_short_of_intact_bars_a_strategy(tmp_path, fault, verdict):
-    assert picks(tmp_path, with_a_fast_one(*crashed("fast", **{fault: verdict}))) == ["slow"]
+    assert recommended(tmp_path, with_a_fast_one(*crashed("fast", **{fault: verdict}))) == ["slow"]
 
 
 @pytest.mark.parametrize(
@@ -52,13 +52,13 @@ def test_anything_short_of_intact_bars_a_strategy(tmp_path, fault, verdict):
     ids=["by the model", "at full size", "in a timed save", "with no fault elsewhere"],
 )
 def test_one_failure_bars_a_strategy(tmp_path, more):
-    assert picks(tmp_path, with_a_fast_one(*crashed("fast"), *more)) == ["slow"]
+    assert recommended(tmp_path, with_a_fast_one(*crashed("fast"), *more)) == ["slow"]
 
 
 def test_crashes_of_one_rank_or_format_do_not_vouch_for_another(tmp_path):
-    assert picks(tmp_path, [DISK, *timings("x", 1, ranks=4), *crashed("x")]) == []
-    assert picks(tmp_path, [DISK, *timings("x", 1, format="numpy"), *crashed("x")]) == []
-    assert picks(tmp_path, [DISK, *timings("x", 1, ranks=4), *crashed("x", ranks=4)]) == ["x"]
+    assert recommended(tmp_path, [DISK, *timings("x", 1, ranks=4), *crashed("x")]) == []
+    assert recommended(tmp_path, [DISK, *timings("x", 1, format="numpy"), *crashed("x")]) == []
+    assert recommended(tmp_path, [DISK, *timings("x", 1, ranks=4), *crashed("x", ranks=4)]) == ["x"]
 
 
 @pytest.mark.parametrize(
@@ -66,10 +66,10 @@ def test_crashes_of_one_rank_or_format_do_not_vouch_for_another(tmp_path):
     [MEMORY, DISK.model_copy(update={"mount_options": "rw,nobarrier"})],
     ids=["tmpfs", "nobarrier"],
 )
-def test_storage_that_forgets_gets_no_recommendation(tmp_path, target):
-    (choice,) = Advice(loaded(tmp_path, typical(target))).choices
-    assert not choice.picked
-    assert "memory" in choice.obstacle or "nobarrier" in choice.obstacle
+def test_storage_that_is_not_durable_gets_no_recommendation(tmp_path, target):
+    (recommendation,) = recommend(loaded(tmp_path, typical(target)))
+    assert not recommendation.recommended
+    assert "memory" in recommendation.why_none or "nobarrier" in recommendation.why_none
 
 
 @pytest.mark.parametrize(
@@ -80,12 +80,12 @@ def test_only_an_image_of_a_like_mount_stands_in_for_power_cuts(tmp_path, filesy
     scratch = image(filesystem)
     cuts = search("x", "power-cut", ["intact"], target=scratch)
     records = [DISK, scratch, *timings("x", 1), *crashed("x", power_cut=None), *cuts]
-    assert picks(tmp_path, records) == expected
+    assert recommended(tmp_path, records) == expected
 
 
 @pytest.mark.parametrize("status", [None, "interrupted", "failed"])
 def test_an_unfinished_run_recommends_nothing(tmp_path, status):
-    assert picks(tmp_path, typical(), status=status) == []
+    assert recommended(tmp_path, typical(), status=status) == []
 
 
 def test_wherever_a_run_is_cut_short_a_failing_search_never_reads_as_intact(tmp_path):
@@ -103,20 +103,21 @@ def test_wherever_a_run_is_cut_short_a_failing_search_never_reads_as_intact(tmp_
 def test_a_win_within_the_noise_is_called_one(tmp_path):
     def doubt(rival_s, **rounds):
         records = [DISK, *timings("a", 1, **rounds), *timings("b", rival_s, **rounds)]
-        advice = Advice(loaded(tmp_path, records + crashed("a") + crashed("b")))
-        return advice.choices[0].soonest_durable.doubt
+        (recommendation,) = recommend(loaded(tmp_path, records + crashed("a") + crashed("b")))
+        return recommendation.soonest_durable.doubt
 
     assert doubt(1.01) == "too close to call"
     assert doubt(2, jitter=(1, 1.01, 0.99)) == "too few rounds"
-    assert doubt(2) == ""
+    assert doubt(2) is None
 
 
 @pytest.mark.parametrize(("name", "safe"), [("marker", True), ("new-file", False)])
 def test_a_file_that_is_loaded_while_it_may_have_holes_is_never_recommended(tmp_path, name, safe):
     name += "+fsync+dirsync"
-    assert picks(tmp_path, [DISK, *timings(name, 1), *crashed(name)]) == [name] * safe
+    expected = [name] if safe else []
+    assert recommended(tmp_path, [DISK, *timings(name, 1), *crashed(name)]) == expected
 
 
 def test_a_finished_file_that_has_lost_its_failures_recommends_nothing(tmp_path):
     records = [DISK, *timings("fast", 1), *crashed("fast", kill="lost")]
-    assert picks(tmp_path, [r for r in records if getattr(r, "verdict", "") != "lost"]) == []
+    assert recommended(tmp_path, [r for r in records if getattr(r, "verdict", "") != "lost"]) == []

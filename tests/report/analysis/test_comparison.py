@@ -105,6 +105,6 @@ def test_a_slowdown_is_a_percentage():
             parse_slowdown(text)
 
 
-def test_a_move_to_storage_that_forgets_is_worse(compared):
+def test_a_move_to_storage_that_is_not_durable_is_worse(compared):
     assert check(compared(typical(), typical(MEMORY)), None, True).exit_status == 1
     assert check(compared(typical(MEMORY), typical()), None, True).exit_status == 0

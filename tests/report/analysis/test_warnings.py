@@ -1,11 +1,11 @@
 import pytest
 
-from durabench.report.sections.warnings import cautions
+from durabench.report.analysis.warnings import all_warnings
 from tests.report.canned import DISK, MEMORY, baselines, loaded, timings, typical
 
 
 def test_a_clean_run_has_none(tmp_path):
-    assert cautions(loaded(tmp_path, typical() + baselines(1, 0.9, "buffered"))) == []
+    assert all_warnings(loaded(tmp_path, typical() + baselines(1, 0.9, "buffered"))) == []
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ def test_a_clean_run_has_none(tmp_path):
     ],
 )
 def test_each_comes_with_a_remedy(tmp_path, records, words):
-    (note,) = cautions(loaded(tmp_path, [DISK, *records]))
+    (note,) = all_warnings(loaded(tmp_path, [DISK, *records]))
     assert words in note.message
     assert note.remedy
 
@@ -25,4 +25,4 @@ def test_each_comes_with_a_remedy(tmp_path, records, words):
 def test_what_is_only_natural_is_not_warned_of(tmp_path):
     in_memory = timings("x", 1, target=MEMORY, restore_cold=False)
     records = [DISK, MEMORY, *baselines(1, 0.001, "direct"), *in_memory]
-    assert cautions(loaded(tmp_path, records + baselines(1, 0, "buffered", MEMORY))) == []
+    assert all_warnings(loaded(tmp_path, records + baselines(1, 0, "buffered", MEMORY))) == []

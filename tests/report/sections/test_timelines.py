@@ -5,13 +5,15 @@ from tests.report.canned import DISK, cell, events, loaded, search
 
 
 def drawn(folder, records):
-    (finding,) = loaded(folder, [DISK, *records]).safety.cells
-    return timeline(failures(finding)[0])
+    (failed,) = loaded(folder, [DISK, *records]).safety.cells
+    return timeline(failures(failed)[0])
 
 
 def test_the_window_runs_from_the_first_loss_to_the_last(tmp_path):
-    steps = drawn(tmp_path, search("x", "power-cut", ["intact", "lost", "lost", "intact"])).steps
-    assert [(step.text, step.tone) for step in steps] == [
+    entries = drawn(
+        tmp_path, search("x", "power-cut", ["intact", "lost", "lost", "intact"])
+    ).around_fault
+    assert [(entry.text, entry.tone) for entry in entries] == [
         ("begin saving step 1", "safe"),
         ("open model.pt", "unsafe"),
         ("write model.pt", "unsafe"),
@@ -25,6 +27,6 @@ def test_a_save_of_thousands_of_files_is_folded_around_the_fault(tmp_path):
     fields = cell("x") | {"fault": "kill", "engine": "live"}
     trial = Trial(**fields, id="t", states_tried=1, states_total=1, events=script)
     line = drawn(tmp_path, [Outcome(**fields, verdict="lost", trial="t", position=1502), trial])
-    assert len(line.steps) <= 24
-    assert len(line.overview) <= 100
-    assert [step.text for step in line.steps if step.shown] == ["write f1500"]
+    assert len(line.around_fault) <= 24
+    assert len(line.strip) <= 100
+    assert [entry.text for entry in line.around_fault if entry.has_failure] == ["write f1500"]

@@ -1,0 +1,80 @@
+"""Lines up the times that two results measured on a pair of targets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from durabench.records.targets import why_not_durable
+from durabench.report.analysis.intervals import Ratio, ratio
+from durabench.report.analysis.timings import Measure, TimingGroup, timing_groups
+from durabench.report.labels import strategy_name
+from durabench.report.load.results import Results
+
+
+@dataclass(frozen=True)
+class TimeChange:
+    """The samples of one time, such as a strategy's stall, in the old result and in the new."""
+
+    name: str
+    size_label: str
+    #: Which time this is, in a word. For a raw write it is the I/O mode.
+    measure_label: str
+    old_s: list[float]
+    new_s: list[float]
+    #: Why the two cannot be ranked whatever their values, or nothing if they can.
+    why_incomparable: str = ""
+    #: A raw write measures the storage alone. It may explain a slowdown, but never fails a check.
+    raw: bool = False
+
+    @property
+    def ratio(self) -> Ratio:
+        return ratio(self.new_s, self.old_s)
+
+
+def time_changes(old: Results, old_target: str, new: Results, new_target: str) -> list[TimeChange]:
+    """Return each time that both targets have for the same size of bank and number of ranks."""
+    # A flush must not be called durable on storage that would lose the data all the same.
+    volatile = why_not_durable(old.targets[old_target]) or why_not_durable(new.targets[new_target])
+    labels: dict[Measure, str] = {
+        "stall_s": "stall",
+        "durable_s": "written" if volatile else "durable",
+        "restore_s": "restore",
+    }
+    shapes = {file.run.bank.shape for file in [*old.sources, *new.sources] if file.run.bank}
+    changes: list[TimeChange] = []
+    new_groups = _groups_on(new, new_target)
+    for key, old_group in _groups_on(old, old_target).items():
+        if new_group := new_groups.get(key):
+            changes += _of_strategies(old_group, new_group, labels, shapes_differ=len(shapes) > 1)
+            changes += _of_raw_writes(old_group, new_group)
+    return changes
+
+
+def _groups_on(results: Results, target: str) -> dict[tuple[int, int], TimingGroup]:
+    return {(g.size_bytes, g.ranks): g for g in timing_groups(results) if g.target == target}
+
+
+def _of_strategies(
+    old: TimingGroup, new: TimingGroup, labels: dict[Measure, str], shapes_differ: bool
+) -> Iterator[TimeChange]:
+    new_by_code = {timings.row.code: timings for timings in new.strategies}
+    for before in old.strategies:
+        after = new_by_code.get(before.row.code)
+        if after is None:
+            continue
+        for measure, label in labels.items():
+            why = ""
+            if shapes_differ:
+                why = "another bank shape"
+            elif measure == "restore_s" and before.restore_warm != after.restore_warm:
+                why = "warm against cold"
+            old_s, new_s = before.samples(measure), after.samples(measure)
+            if old_s and new_s:
+                yield TimeChange(
+                    strategy_name(before.row), old.size_label, label, old_s, new_s, why
+                )
+
+
+def _of_raw_writes(old: TimingGroup, new: TimingGroup) -> Iterator[TimeChange]:
+    for io_mode in sorted(old.baselines.keys() & new.baselines.keys()):
+        old_s, new_s = old.raw_samples(io_mode), new.raw_samples(io_mode)
+        yield TimeChange("raw write", old.size_label, io_mode, old_s, new_s, raw=True)

@@ -1,0 +1,76 @@
+"""A short list of what the results leave open. The commands that settle each cell come further down."""
+
+from collections.abc import Iterator
+
+from durabench.records.verdicts import EngineName, Fault
+from durabench.report.analysis.timings import timed_strategies, timing_groups
+from durabench.report.analysis.untested import (
+    engines_standing_in_for_a_drive,
+    power_cut_searches,
+    rows_by_gap,
+)
+from durabench.report.blocks import Block, Bullets, Line
+from durabench.report.labels import row_name
+from durabench.report.load.results import Results
+from durabench.report.wording import clipped, counted, listed, size
+
+_FAULT_PLURALS = {
+    Fault.NONE: "The control run",
+    Fault.KILL: "Kills",
+    Fault.IO_ERROR: "I/O errors",
+    Fault.POWER_CUT: "Power cuts",
+}
+_HOW_CUTS_WERE_MADE = {EngineName.BLOCK: "made on a loop image", EngineName.MODEL: "modelled"}
+#: These three keep the list short enough for the first screen.
+_MOST_GAP_LINES, _MOST_NAMES, _MOST_MESSAGE_CHARACTERS = 6, 2, 300
+#: A bank whose scale is this close to 1 counts as having its model's real size.
+_SCALE_TOLERANCE = 0.005
+
+
+def what_was_not_tested(results: Results) -> list[Block]:
+    texts = [*_gaps(results), *_limits_of_searches(results), *_limits_of_workload(results)]
+    texts = texts or ["Everything that durabench can test was tested."]
+    return [Bullets([Line(text) for text in texts])]
+
+
+def _gaps(results: Results) -> list[str]:
+    """Return a line for each fault and gap, naming the strategies and targets that it applies to."""
+    timed_rows = [timings.row for timings in timed_strategies(results)]
+    lines = []
+    for (fault, message), rows in rows_by_gap(results.safety, timed_rows).items():
+        strategies = listed(map(row_name, rows), _MOST_NAMES)
+        targets = listed((row.target for row in rows), _MOST_NAMES)
+        why = clipped(message, _MOST_MESSAGE_CHARACTERS)
+        lines.append(f"{_FAULT_PLURALS[fault]} for {strategies} on {targets}. {why}")
+    if len(lines) <= _MOST_GAP_LINES:
+        return lines
+    shown = lines[: _MOST_GAP_LINES - 1]
+    return [*shown, f"{len(lines) - len(shown)} more gaps: see the recovery grid."]
+
+
+def _limits_of_searches(results: Results) -> Iterator[str]:
+    safety = results.safety
+    if engines := engines_standing_in_for_a_drive(safety):
+        how = " or ".join(words for e, words in _HOW_CUTS_WERE_MADE.items() if e in engines)
+        yield f"Whether a drive honours flushes: power cuts were {how}. See `durabench plug`."
+    searches = [search for cell in safety.cells for search in cell.searches]
+    tried, total = sum(s.tried for s in searches), sum(s.total for s in searches)
+    if tried < total:
+        yield f"{total - tried:,} of {counted(total, 'crash state')}: the searches were sampled."
+    timed_bytes = max((group.size_bytes for group in timing_groups(results)), default=0)
+    cut_bytes = max((s.outcomes[0].size_bytes for s in power_cut_searches(safety)), default=None)
+    if cut_bytes is not None and cut_bytes < timed_bytes:
+        yield f"Power cuts at full size: the largest was at {size(cut_bytes)}. See --crash-size."
+
+
+def _limits_of_workload(results: Results) -> Iterator[str]:
+    banks = (file.run.bank for file in results.sources if file.run.bank)
+    yield from dict.fromkeys(
+        f"{bank.shape} at its real size: the bank is {size(bank.size_bytes)}, a scale of {bank.scale:.3g}."
+        for bank in banks
+        if bank.scale is not None and abs(bank.scale - 1) > _SCALE_TOLERANCE
+    )
+    if not timing_groups(results):
+        yield "Speed: these results hold no timings. See `durabench run`."
+    elif all(t.sustained_at_s is None for file in results.sources for t in file.timings):
+        yield "Sustained writing: a short run may see only a drive's cache. See --sustain."

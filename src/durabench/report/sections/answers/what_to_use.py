@@ -1,0 +1,78 @@
+"""The recommended strategies for each target, the evidence for them, and their code."""
+
+from collections import defaultdict
+
+from durabench.records.cells import Row, SearchResult
+from durabench.records.safety import Safety
+from durabench.records.verdicts import ALL_FAULTS
+from durabench.report.analysis.intervals import Ranking
+from durabench.report.analysis.recommendations import FastestStrategy, Recommendation
+from durabench.report.analysis.timings import Measure
+from durabench.report.blocks import Block, Line, Table, TableEntry, TableRow, Tone
+from durabench.report.labels import engines_and_sizes, row_name, target_title, with_ranks
+from durabench.report.load.results import Results
+from durabench.report.sections.snippets import snippet
+from durabench.report.wording import duration, listed
+
+
+def what_to_use(recommendations: list[Recommendation], results: Results) -> list[Block]:
+    if not recommendations:
+        return []
+    table_rows = [_table_row(recommendation, results) for recommendation in recommendations]
+    blocks: list[Block] = [Table(["Target", "Least stall", "Durable soonest"], table_rows)]
+    rows = [timings.row for r in recommendations for timings in r.recommended]
+    if rows:
+        blocks.append(Line(_evidence(rows, results.safety), aside=True))
+    blocks += _why_none(recommendations)
+    blocks += dict.fromkeys(_how_to_call(row, results) for row in rows)
+    return blocks
+
+
+def _table_row(recommendation: Recommendation, results: Results) -> TableRow:
+    group = recommendation.group
+    return [
+        TableEntry(
+            target_title(group.target, results.targets[group.target]), note=group.size_label
+        ),
+        _fastest_entry(recommendation.least_stall, "stall_s", "stalls"),
+        _fastest_entry(recommendation.soonest_durable, "durable_s", "durable in"),
+    ]
+
+
+def _fastest_entry(fastest: FastestStrategy | None, measure: Measure, verb: str) -> TableEntry:
+    if fastest is None:
+        return TableEntry("none", Tone.DOUBTFUL)
+    note = f"{verb} {duration(fastest.timings.median_s(measure))}"
+    if fastest.close_second:
+        link = "to rule out" if fastest.doubt is Ranking.TOO_FEW_ROUNDS else "against"
+        note += f"; {fastest.doubt} {link} {row_name(fastest.close_second.row)}"
+    return TableEntry(row_name(fastest.timings.row), Tone.GOOD, note)
+
+
+def _evidence(rows: list[Row], safety: Safety) -> str:
+    """Say how many crash states the recommended rows passed, and which engines made them."""
+    searches: set[SearchResult] = set()
+    engines = []
+    for fault in ALL_FAULTS:
+        of_fault = [search for row in rows for search in safety.evidence(row, fault).searches]
+        searches.update(of_fault)
+        engines.append(f"{fault}: {engines_and_sizes(*of_fault)}")
+    tried, total = sum(s.tried for s in searches), sum(s.total for s in searches)
+    of_total = f", of {total:,}" if total > tried else ""
+    return f"Intact in all {tried:,} crash states tried{of_total} ({'; '.join(engines)})."
+
+
+def _why_none(recommendations: list[Recommendation]) -> list[Line]:
+    """Give each reason for having no recommendation once, with the targets that it applies to."""
+    targets_by_reason: dict[str, list[str]] = defaultdict(list)
+    for recommendation in recommendations:
+        if recommendation.why_none:
+            group = recommendation.group
+            targets_by_reason[recommendation.why_none].append(with_ranks(group.target, group.ranks))
+    return [Line(why, f"{listed(targets)}:") for why, targets in targets_by_reason.items()]
+
+
+def _how_to_call(row: Row, results: Results) -> Block:
+    if code := snippet(row, results):
+        return code
+    return Line("Call it with the settings that were tested.", f"{row_name(row)}:", aside=True)
