@@ -1,5 +1,6 @@
 """How long every form of the report takes over 100,000 crash states."""
 
+import math
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ MOST_SECONDS = 20
 
 
 def crowded_result(path):
-    """Sixty timed rows, with the states spread over their three faults."""
+    """Write a result of sixty timed rows, with the states spread over their three faults."""
     records = [r for r in canned.crowded() if getattr(r, "fault", "none") == "none"]
     targets = [record for record in records if record.kind == "target"]
     strategies = list(dict.fromkeys(r.strategy for r in records if r.kind == "timing"))
@@ -22,7 +23,7 @@ def crowded_result(path):
         pattern = (
             ["intact"] if "dirsync" in strategy else ["intact", "lost", "corrupt", "rolled-back"]
         )
-        verdicts = [pattern[n % len(pattern)] for n in range(-(-STATES // len(searches)))]
+        verdicts = [pattern[n % len(pattern)] for n in range(math.ceil(STATES / len(searches)))]
         records += canned.search(strategy, fault, verdicts, target=target)
     return canned.write(path, records)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from durabench.cli import app
-from durabench.records.cells import CellResult
+from durabench.records.cells import CellResult, Level
 from durabench.records.errors import BadInputError
 from durabench.records.verdicts import Fault, Verdict
 from durabench.report.analysis.failures import failures
@@ -25,10 +25,14 @@ from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.registry import resolve
 
 STRATEGIES = [name for name in LIBRARIES if name != "safetensors"]
+VERDICT_STATUSES = {level.exit_status for level in Level}
+BAD_INPUT_STATUS, INTERRUPTED_STATUS = 2, 130
 
 
 @dataclass(frozen=True)
 class Column:
+    """A column of the table: one fault, and the searches that test it."""
+
     title: str
     fault: Fault
     #: The flags of each search. A cell gets the next one only while it is still intact.
@@ -41,7 +45,7 @@ def power_cut(title: str, flag: str) -> Column:
 
 
 COLUMNS = {
-    # By default, the model kills at every call that is not amid a run of writes.
+    # By default, the model tries a kill at every call, except in the middle of a series of writes.
     "kill": Column("Kill", Fault.KILL, ("--engine=live --max-states=12", "--engine=model")),
     "io-error": Column("I/O error", Fault.IO_ERROR, ("--max-states=30",)),
     "ext4": power_cut("ext4", "--fs=ext4"),
@@ -54,7 +58,7 @@ Cells = dict[tuple[str, str], CellResult]
 
 
 def stage_elsewhere(directory: Path) -> None:
-    """``TMPDIR`` on another filesystem, as it is for checkpoints on a network or a data disk."""
+    """Put ``TMPDIR`` on another filesystem, as it is when checkpoints go to a network or data disk."""
     for folder in (tempfile.gettempdir(), "/dev/shm"):
         if os.access(folder, os.W_OK) and os.stat(folder).st_dev != directory.stat().st_dev:
             os.environ["TMPDIR"] = tempfile.tempdir = folder
@@ -63,7 +67,7 @@ def stage_elsewhere(directory: Path) -> None:
 
 
 def durabench(*arguments: str, log: Path | None = None, cwd: Path = Path()) -> int | None:
-    """The command, in a fork: importing a library anew would take longer than most searches."""
+    """Run the command in a fork, since importing a library again takes longer than most searches."""
 
     def command() -> None:
         if log:
@@ -80,14 +84,18 @@ def durabench(*arguments: str, log: Path | None = None, cwd: Path = Path()) -> i
     return child.exitcode
 
 
-def finding_in(folder: Path, fault: Fault) -> CellResult:
+def cell_in(folder: Path, fault: Fault) -> CellResult:
     safety = load_results(sorted(folder.glob("*.jsonl"))).safety
-    (finding,) = (finding for finding in safety.cells if finding.fault is fault)
-    return finding
+    (cell,) = (cell for cell in safety.cells if cell.fault is fault)
+    return cell
 
 
-def cell(options: argparse.Namespace, strategy: str, name: str) -> CellResult:
-    """Its folder gets its name once every search has ended, so half a cell is never read."""
+def measured_cell(options: argparse.Namespace, strategy: str, name: str) -> CellResult:
+    """Return a cell of the table, running its searches unless an earlier run left their results.
+
+    The cell's folder gets its final name only when every search has ended, so that a later run never
+    reads half a cell.
+    """
     column, folder = COLUMNS[name], options.out / f"{strategy}.{name}"
     if not folder.exists():
         print(f"{strategy}: {name}", file=sys.stderr, flush=True)
@@ -104,39 +112,37 @@ def cell(options: argparse.Namespace, strategy: str, name: str) -> CellResult:
                 # With no directory named, the verdict is about the library and not about this disk.
                 cwd=options.dir,
             )
-            # An unsafe or an untested cell is a finding.
-            if status not in (0, 1, 3) or not (partial / f"{number}.jsonl").exists():
+            # An unsafe or an unknown cell belongs in the table, and is no error.
+            if status not in VERDICT_STATUSES or not (partial / f"{number}.jsonl").exists():
                 raise BadInputError((partial / "log.txt").read_text(errors="replace").strip())
-            finding = finding_in(partial, column.fault)
-            if not all(search.source.complete for search in finding.searches):
+            cell = cell_in(partial, column.fault)
+            if not all(search.source.complete for search in cell.searches):
                 raise BadInputError(f"The search did not end well. See {partial / 'log.txt'}.")
-            if finding.verdict is not Verdict.INTACT:
+            if cell.verdict is not Verdict.INTACT:
                 break
-        if not finding.verdict.tested:
-            return finding  # Left partial, so that a run which can test it does.
+        if not cell.verdict.tested:
+            return cell  # The folder stays partial, so that a later run tries this cell again.
         partial.rename(folder)
-    return finding_in(folder, column.fault)
+    return cell_in(folder, column.fault)
 
 
-def entry(finding: CellResult) -> str:
-    if finding.verdict is not Verdict.INTACT:
-        return verdict_words(finding)
-    tried = sum(search.tried for search in finding.searches)
-    return (
-        f"{verdict_words(finding)} ({tried} of {sum(search.total for search in finding.searches)})"
-    )
+def entry(cell: CellResult) -> str:
+    if cell.verdict is not Verdict.INTACT:
+        return verdict_words(cell)
+    tried = sum(search.tried for search in cell.searches)
+    total = sum(search.total for search in cell.searches)
+    return f"{verdict_words(cell)} ({tried} of {total})"
 
 
 def page(cells: Cells, strategies: list[str], columns: list[str]) -> str:
     rows = [["Strategy", *(COLUMNS[column].title for column in columns)]]
-    rows.append(["---"] * len(rows[0]))
     rows += [[f"`{name}`", *(entry(cells[name, c]) for c in columns)] for name in strategies]
     lines = markdown(rows)
-    machines = [finding.searches[0].source.run.machine for finding in cells.values()]
+    machines = [cell.searches[0].source.run.machine for cell in cells.values()]
     versions = sorted({pair for machine in machines for pair in machine.libraries.items()})
     listed = ", ".join(f"{name} {version}" for name, version in versions)
     lines += ["", f"{machines[0].system} {machines[0].kernel}; {listed}.", ""]
-    causes = [["Strategy", "Cells", "Likely cause", "Replay the first"], ["---"] * 4]
+    causes = [["Strategy", "Cells", "Likely cause", "Replay the first"]]
     for (name, cause), alike in by_cause(cells).items():
         command = f'`make safety-table ARGS="{name} {alike[0]}"`'
         causes.append([f"`{name}`", ", ".join(alike), cause.replace("|", "\\|"), command])
@@ -144,23 +150,29 @@ def page(cells: Cells, strategies: list[str], columns: list[str]) -> str:
 
 
 def markdown(rows: list[list[str]]) -> list[str]:
-    return [f"| {' | '.join(row)} |" for row in rows]
+    headers, *body = rows
+    return [f"| {' | '.join(row)} |" for row in [headers, ["---"] * len(headers), *body]]
 
 
 def by_cause(cells: Cells) -> dict[tuple[str, str], list[str]]:
-    """The columns in which a strategy failed, or went untested, for each reason."""
+    """Return, for each strategy and reason, the columns in which it failed or is unknown."""
     found = defaultdict(list)
-    for (name, column), finding in cells.items():
-        worst = failures(finding)[:1]
-        for cause in [f.cause.explanation if f.cause else f.outcome.detail for f in worst] or [
-            gap.message for gap in finding.gaps
-        ]:
-            found[name, cause].append(column)
+    for (name, column), cell in cells.items():
+        for reason in reasons(cell):
+            found[name, reason].append(column)
     return found
 
 
-def replay(finding: CellResult) -> int:
-    for failure in failures(finding):
+def reasons(cell: CellResult) -> list[str]:
+    """Say why a cell is not safe: the cause of its worst failure, or else its gaps."""
+    if not cell.verdict.unsafe:
+        return [gap.message for gap in cell.gaps]
+    worst = failures(cell)[0]
+    return [worst.cause.explanation if worst.cause else worst.outcome.detail]
+
+
+def replay(cell: CellResult) -> int:
+    for failure in failures(cell):
         if failure.replayable:
             return durabench("replay", str(failure.search.source.path), failure.outcome.id) or 0
     print("This search kept no unsafe state to replay.")
@@ -196,24 +208,25 @@ def main() -> int:
     options = parse_options()
     strategies = [options.strategy] if options.strategy else STRATEGIES
     columns = [options.column] if options.column else list(COLUMNS)
+    # These are imported once here, so that no fork has to import them again.
     for module in ("cli.running", "report.render.terminal", "runs.planning"):
         importlib.import_module(f"durabench.{module}")
     try:
         stage_elsewhere(options.dir)
-        cells = {(name, c): cell(options, name, c) for name in strategies for c in columns}
+        cells = {(name, c): measured_cell(options, name, c) for name in strategies for c in columns}
     except BadInputError as error:
         print(error, file=sys.stderr)
-        return 2
+        return BAD_INPUT_STATUS
     except KeyboardInterrupt:
         print(f"Interrupted. To go on from here, add: --out {options.out}", file=sys.stderr)
-        return 130
+        return INTERRUPTED_STATUS
     text = page(cells, strategies, columns)
     print(text, flush=True)
     if not options.strategy:
         (options.out / "table.md").write_text(text, encoding="utf-8")
         print(f"Written to {options.out / 'table.md'}")
-    if any(not finding.verdict.tested for finding in cells.values()):
-        return 3
+    if any(not cell.verdict.tested for cell in cells.values()):
+        return Level.UNKNOWN.exit_status
     return replay(cells[options.strategy, options.column]) if options.column else 0
 
 

@@ -1,1 +1,1 @@
-"""The command line: one small file per command, and no logic."""
+"""The command line: each command has one small file, which reads its flags and calls the layers below."""

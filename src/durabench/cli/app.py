@@ -14,7 +14,9 @@ import typer
 from durabench.cli import commands
 from durabench.records.errors import BadInputError, UntestableError
 
+#: ``--help`` lists these commands first, and the rest in alphabetical order.
 _FIRST = ("run", "crash", "report", "doctor")
+_BAD_INPUT_STATUS, _UNTESTABLE_STATUS = 2, 3
 
 
 def build() -> typer.Typer:
@@ -26,6 +28,7 @@ def build() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    # With a callback, typer always expects the name of a command.
     app.callback()(lambda: None)
     found = {module.name for module in pkgutil.iter_modules(commands.__path__)}
     for module in [*(name for name in _FIRST if name in found), *sorted(found - set(_FIRST))]:
@@ -39,7 +42,8 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
-    # Both unwind like Ctrl-C, so that every context manager gets to clean up.
+    # These signals raise KeyboardInterrupt as Ctrl-C does, so that every context manager cleans up.
+    # One that is ignored, as under nohup, stays ignored.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
@@ -47,4 +51,4 @@ def main() -> None:
         build()(prog_name="durabench")
     except (BadInputError, UntestableError) as error:
         print(f"durabench: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, BadInputError) else 3)
+        sys.exit(_BAD_INPUT_STATUS if isinstance(error, BadInputError) else _UNTESTABLE_STATUS)

@@ -1,9 +1,12 @@
-"""The flags that ``run``, ``crash`` and ``audit`` share."""
+"""The flags that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+_LARGEST_SEED = 2**62
+_MOST_RANKS = 256
 
 Strategies = Annotated[
     list[str] | None,
@@ -36,7 +39,9 @@ Faults = Annotated[
 ]
 Seed = Annotated[
     int | None,
-    typer.Option(min=0, max=2**62, metavar="N", help="Seeds the bank, the order and the faults."),
+    typer.Option(
+        min=0, max=_LARGEST_SEED, metavar="N", help="Seeds the bank, the order and the faults."
+    ),
 ]
 Budget = Annotated[
     str | None,
@@ -53,9 +58,18 @@ Timeout = Annotated[
 ]
 Ranks = Annotated[
     int | None,
-    typer.Option(min=1, max=256, metavar="N", help="Shard the bank over N processes on this host."),
+    typer.Option(
+        min=1, max=_MOST_RANKS, metavar="N", help="Shard the bank over N processes on this host."
+    ),
 ]
 Label = Annotated[str, typer.Option(metavar="TEXT", help="Names this run in reports.")]
+FileLabels = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--label", metavar="TEXT", help="Your name for a file's storage. Give one for each file."
+    ),
+]
+MarkdownFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")]
 Out = Annotated[
     Path | None,
     typer.Option(

@@ -1,4 +1,4 @@
-"""Names as people type them: in any letter case, and sometimes nearly right."""
+"""Matches the names that a user types against the known ones, and suggests a fix for a wrong one."""
 
 import difflib
 from collections.abc import Iterable
@@ -9,12 +9,12 @@ _SHOWN_CHARACTERS = 80
 
 
 def quoted(text: str) -> str:
-    """The user's text, safe and short enough to repeat in a message."""
+    """Quote the user's text, and shorten it, so that it can be repeated in a message."""
     return repr(text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "...")
 
 
 def hint(text: str, choices: Iterable[str]) -> str:
-    """A sentence or two on what to type instead of ``text``."""
+    """Return a sentence or two on what to type instead of ``text``."""
     known = list(choices)
     near = difflib.get_close_matches(text.lower()[:_SHOWN_CHARACTERS], known, n=1)
     guess = f"Did you mean {near[0]}? " if near else ""
@@ -22,7 +22,10 @@ def hint(text: str, choices: Iterable[str]) -> str:
 
 
 def choose(kind: str, text: str, choices: Iterable[str]) -> str:
-    """The choice that ``text`` spells, whatever its case and with ``_`` for ``-``."""
+    """Return the choice that ``text`` spells, in any letter case and with ``_`` or ``-``.
+
+    ``kind`` is the word for what is being chosen, such as "fault", for the error message.
+    """
     known = list(choices)
     for choice in known:
         if choice.lower().replace("_", "-") == text.strip().lower().replace("_", "-"):

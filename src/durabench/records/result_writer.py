@@ -24,13 +24,13 @@ def now() -> str:
 
 
 def unused_path(path: Path) -> Path:
-    """``path`` itself, or else the first of its numbered siblings that does not exist."""
+    """Return ``path`` if it does not exist, or else the first free one of ``name-2``, ``name-3``..."""
     numbered = (path.with_stem(f"{path.stem}-{n}") for n in itertools.count(2))
     return next(p for p in itertools.chain([path], numbered) if not os.path.lexists(p))
 
 
 def default_result_path(command: str, directory: Path = Path("results")) -> Path:
-    """A name that no earlier result has, nor a run that starts in the same second."""
+    """Return a new name. It holds the process id, as another run may start in the same second."""
     return unused_path(directory / f"{command}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}.jsonl")
 
 
@@ -41,33 +41,34 @@ def _refusal(path: Path, reason: str | None) -> BadInputError:
 
 
 def check_result_path(path: Path) -> None:
-    """Refuses, without making anything, a path that ``result_file`` would."""
-    for taken in (path, recordings_of(path)) if path.name else (path,):
-        if os.path.lexists(taken):
-            raise _refusal(path, f"{'it' if taken == path else taken} already exists")
+    """Refuse a path at which ``result_file`` could not create a result. This makes nothing."""
+    if os.path.lexists(path):
+        raise _refusal(path, "it already exists")
+    if os.path.lexists(recordings_of(path)):
+        raise _refusal(path, f"{recordings_of(path)} already exists")
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
         raise _refusal(path, f"{folder} is not a writable directory")
 
 
 def recordings_of(result_path: Path) -> Path:
-    """The folder beside a result file in which engines keep what a replay needs."""
+    """Return the folder beside a result file in which engines keep what a replay needs."""
     return result_path.with_name(f"{result_path.stem}.recordings")
 
 
-def _printable(value: JsonValue) -> JsonValue:
-    """File names need not be valid UTF-8, but JSON must be."""
+def _as_utf8(value: JsonValue) -> JsonValue:
+    """Spell out bytes that are not valid UTF-8, which a file name may hold but JSON may not."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, list):
-        return [_printable(item) for item in value]
+        return [_as_utf8(item) for item in value]
     if isinstance(value, dict):
-        return {key: _printable(item) for key, item in value.items()}
+        return {key: _as_utf8(item) for key, item in value.items()}
     return value
 
 
 class ResultWriter:
-    """An open result file."""
+    """An open result file, to which a run appends its records."""
 
     def __init__(self, path: Path, file: TextIO, run: Run) -> None:
         self.path = path
@@ -88,15 +89,15 @@ class ResultWriter:
         if isinstance(record, Outcome):
             record = record.model_copy(update={"id": str(next(self._outcome_ids))})
         fields = {"kind": record.kind} | record.model_dump()
-        self._file.write(json.dumps(_printable(fields), ensure_ascii=False) + "\n")
-        # No fsync for each record: it would commit the journal of the filesystem being timed.
+        self._file.write(json.dumps(_as_utf8(fields), ensure_ascii=False) + "\n")
+        # A record is not fsynced, because that would commit the journal of the filesystem being timed.
         self._file.flush()
         return record
 
 
 @contextmanager
 def result_file(path: Path, run: Run) -> Iterator[ResultWriter]:
-    """A new file, which ends in a record of how the run ended. Never overwrites."""
+    """Create a result file, never over an existing one. On exit, append how the run ended."""
     check_result_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

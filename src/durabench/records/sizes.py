@@ -1,4 +1,4 @@
-"""Sizes and durations, read from text and written as text. Everything is stored in bytes and seconds."""
+"""Reads sizes and durations from text, and writes sizes as text. Values are in bytes and seconds."""
 
 import re
 from decimal import Decimal
@@ -24,6 +24,8 @@ _SECONDS_PER_UNIT = {
     for name in names
 }
 _QUANTITY = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?|\.[0-9]{1,18})\s*([a-z]*)")
+#: A bank that is a few bytes short of 1 GiB is written as "1 GiB", and not as "1024 MiB".
+_NEARLY_ONE = 0.9995
 
 
 def _quantity(kind: str, text: str, units: dict[str, int], examples: str) -> Decimal:
@@ -39,7 +41,7 @@ def _quantity(kind: str, text: str, units: dict[str, int], examples: str) -> Dec
 
 
 def parse_size(text: str) -> int:
-    """Bytes. KB, MB and GB are powers of 1000; KiB, MiB, GiB and bare K, M, G of 1024."""
+    """Return bytes. KB, MB and GB are powers of 1000. KiB, MiB, GiB, K, M and G are powers of 1024."""
     size_bytes = int(_quantity("size", text, _BYTES_PER_UNIT, "2GiB, 512M or 1.5GB"))
     if size_bytes < 1:
         raise BadInputError(f"The size {quoted(text)} is less than one byte. Try 2GiB or 512M.")
@@ -47,15 +49,14 @@ def parse_size(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, which may be zero. A bare number is seconds."""
+    """Return seconds, which may be zero. A number with no unit is taken as seconds."""
     return float(_quantity("duration", text, _SECONDS_PER_UNIT, "90s, 30m or 1.5h"))
 
 
 def format_size(size_bytes: float) -> str:
-    """Three or four digits, in powers of 1024."""
+    """Write a size with at most four digits, in a unit that is a power of 1024."""
     for unit, unit_bytes in (("TiB", TIB), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
-        # The margin lets a bank a few bytes short of 2 GiB read as it was asked for.
-        if abs(size_bytes) >= unit_bytes * 0.9995:
+        if abs(size_bytes) >= unit_bytes * _NEARLY_ONE:
             value = size_bytes / unit_bytes
             return f"{value:.0f} {unit}" if abs(value) >= 100 else f"{value:.3g} {unit}"
     return f"{size_bytes:.0f} B"

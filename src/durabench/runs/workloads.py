@@ -1,4 +1,4 @@
-"""Workloads: TOML files that name a bank, strategies, rounds and faults."""
+"""Reads workloads, which are TOML files that name a bank, strategies, rounds and faults."""
 
 import codecs
 import tomllib
@@ -14,19 +14,24 @@ from durabench.records.verdicts import ALL_FAULTS, Fault
 
 WORKLOAD_VERSION = 1
 _MAX_FILE_BYTES = 256 * KIB
+#: A larger count of rounds or kills is taken for a mistake.
+_MOST_REPEATS = 10_000
+#: A seed must fit in a signed 64-bit integer.
+_SEED_LIMIT = 2**63
 
 
 def parse_fault(text: str) -> Fault:
     return Fault(choose("fault", text, Fault))
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
+    """Let a single name stand for a list of one."""
     return [value] if isinstance(value, str) else value
 
 
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 _Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
-_Names = Annotated[list[str], BeforeValidator(_listed)]
+_Names = Annotated[list[str], BeforeValidator(_as_list)]
 _Fault = Annotated[Fault, BeforeValidator(lambda value: parse_fault(str(value)))]
 
 
@@ -38,23 +43,23 @@ class Workload(BaseModel):
     version: int = WORKLOAD_VERSION
     description: str = ""
     shape: str = "transformer"
-    #: Without one: 2 GiB, or the real size of the model that the shape stands for.
+    #: If this is not given, the size is that of the model which the shape stands for, or else 2 GiB.
     size: _Size | None = None
     from_checkpoint: str | None = None
     shrink_to_fit: bool = False
     strategies: Annotated[_Names, Field(min_length=1)] = ["overwrite", "rename+fsync+dirsync"]
     formats: Annotated[_Names, Field(min_length=1)] = ["torch"]
     filesystems: _Names = []
-    rounds: Annotated[int, Field(ge=1, le=10_000)] = 3
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    faults: Annotated[list[_Fault], BeforeValidator(_listed)] = list(ALL_FAULTS)
-    kills: Annotated[int, Field(ge=0, le=10_000)] = 1
+    rounds: Annotated[int, Field(ge=1, le=_MOST_REPEATS)] = 3
+    seed: Annotated[int, Field(ge=0, lt=_SEED_LIMIT)] = 0
+    faults: Annotated[list[_Fault], BeforeValidator(_as_list)] = list(ALL_FAULTS)
+    kills: Annotated[int, Field(ge=0, le=_MOST_REPEATS)] = 1
     crash_size: _Size = 4 * MIB
     crash_budget: _Duration = 2.0
 
 
 def built_in() -> dict[str, Path]:
-    """Inside the installed package, or at the top of a checkout."""
+    """Return the built-in workloads by name. They are in the installed package, or in the checkout."""
     package = Path(__file__).resolve().parents[1]
     folder = package / "workloads"
     if not folder.is_dir():
@@ -63,7 +68,7 @@ def built_in() -> dict[str, Path]:
 
 
 def load_workload(name_or_path: str) -> tuple[str, Workload]:
-    """Its name, and its contents."""
+    """Return the name and the contents of a built-in workload, or of a TOML file."""
     path = Path(name_or_path).expanduser()
     if path.suffix.lower() != ".toml" and len(path.parts) <= 1:
         known = built_in()
@@ -74,8 +79,8 @@ def load_workload(name_or_path: str) -> tuple[str, Workload]:
     except BadInputError as error:
         raise BadInputError(f"In the workload {path}: {error}") from None
     if workload.from_checkpoint:
-        source = path.parent / Path(workload.from_checkpoint).expanduser()
-        workload = workload.model_copy(update={"from_checkpoint": str(source)})
+        checkpoint = path.parent / Path(workload.from_checkpoint).expanduser()
+        workload = workload.model_copy(update={"from_checkpoint": str(checkpoint)})
     return path.stem, workload
 
 
@@ -88,8 +93,8 @@ def _parsed(path: Path) -> dict[str, Any]:
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
     except OSError as error:
-        advice = f"Name a TOML file, or one of: {', '.join(built_in())}."
-        raise BadInputError(f"{error.strerror}. {advice}") from None
+        remedy = f"Name a TOML file, or one of: {', '.join(built_in())}."
+        raise BadInputError(f"{error.strerror}. {remedy}") from None
     except UnicodeError:
         raise BadInputError("it is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:

@@ -1,1 +1,1 @@
-"""One module per command."""
+"""Each module here defines the command of its name. ``app`` finds them all."""

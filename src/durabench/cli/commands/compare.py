@@ -1,24 +1,24 @@
+"""``durabench compare``."""
+
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from durabench.cli import options
 from durabench.records.errors import BadInputError
 
 
 def command(
     old: Annotated[Path, typer.Argument(help="The result to compare against.", readable=False)],
     new: Annotated[Path, typer.Argument(help="The result to judge.", readable=False)],
-    label: Annotated[
+    labels: options.FileLabels = None,
+    targets: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="TEXT", help="Your name for a file's storage. Give one for each file."
-        ),
-    ] = None,
-    target: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="The target to take from each file, which may be the same file."
+            "--target",
+            metavar="NAME",
+            help="The target to take from each file, which may be the same file.",
         ),
     ] = None,
     fail_on_slowdown: Annotated[
@@ -30,7 +30,7 @@ def command(
     fail_on_worse_verdict: Annotated[
         bool, typer.Option("--fail-on-worse-verdict", help="Exit 1 if any verdict is worse.")
     ] = False,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")] = None,
+    markdown: options.MarkdownFile = None,
 ) -> None:
     """Compare two results: ratios with confidence intervals, verdicts, and what differed.
 
@@ -46,25 +46,23 @@ def command(
     from durabench.report.render.terminal import rendered
     from durabench.report.sections.comparison import check_section, comparison_sections
 
-    for flag, values in (("--label", label), ("--target", target)):
-        if values and len(values) != 2:
+    files = [old, new]
+    for flag, values in (("--label", labels), ("--target", targets)):
+        if values and len(values) != len(files):
             raise BadInputError(
                 f"Give {flag} twice, for the old file and then the new, or not at all."
             )
     max_slowdown = None if fail_on_slowdown is None else parse_slowdown(fail_on_slowdown)
-    first, second = (
-        load_results([old], label and label[:1]),
-        load_results([new], label and label[1:]),
-    )
-    if target:
-        first, second = with_one_target(first, target[0]), with_one_target(second, target[1])
-    comparison = compare(first, second)
+    sides = [load_results([file], [labels[n]] if labels else None) for n, file in enumerate(files)]
+    if targets:
+        sides = list(map(with_one_target, sides, targets))
+    comparison = compare(*sides)
     checked = check(comparison, max_slowdown, fail_on_worse_verdict)
     sections = comparison_sections(comparison)
     if max_slowdown is not None or fail_on_worse_verdict:
         sections.append(check_section(checked))
     if markdown:
-        check_outputs([markdown], [old, new])
+        check_outputs([markdown], files)
         write_outputs({markdown: as_markdown(sections)})
     Console().print(rendered(sections))
     raise typer.Exit(checked.exit_status)

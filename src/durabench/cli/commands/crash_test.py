@@ -1,3 +1,5 @@
+"""``durabench crash-test``."""
+
 from functools import partial
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""``durabench doctor``."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -13,6 +13,7 @@ command = typer.Typer(
     no_args_is_help=True,
 )
 
+_STANDARD_OUTPUT = 1
 _Directory = Annotated[Path, typer.Argument(metavar="DIR", help="On the drive under test.")]
 
 
@@ -37,8 +38,9 @@ def write(
     def tell(line: str) -> None:
         typer.echo(line, err=True)
 
-    # A copy, since the child that saves has its own standard output silenced.
-    plug.write(directory, strategy, format_name, size, seed or 0, steps, os.dup(1), tell)
+    # The log goes to a copy of standard output, because the saving child's own is silenced.
+    log = os.dup(_STANDARD_OUTPUT)
+    plug.write(directory, strategy, format_name, size, seed or 0, steps, log, tell)
 
 
 @command.command()

@@ -33,9 +33,9 @@ def command(
     if hidden := len(state.operations) - len(shown):
         shown = [f"({hidden} earlier operations: see --all)", *shown]
     width = min(max((len(name) for name, _ in state.files), default=0), _WIDEST_NAME)
+    detail = f": {outcome.detail}" if outcome.detail else ""
     lines = [
-        f"State {outcome.id}: {outcome.verdict}"
-        + (f": {outcome.detail}" if outcome.detail else ""),
+        f"State {outcome.id}: {outcome.verdict}{detail}",
         f"{outcome.strategy} on {outcome.filesystem}, {outcome.fault} ({outcome.engine} engine)",
         outcome.point,
         "",

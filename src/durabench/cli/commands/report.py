@@ -1,8 +1,11 @@
+"""``durabench report``."""
+
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from durabench.cli import options
 from durabench.records.sizes import parse_duration, parse_size
 
 
@@ -18,19 +21,14 @@ def command(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the page, with plots.")
     ] = None,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")] = None,
+    markdown: options.MarkdownFile = None,
     csv: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write timings.csv and outcomes.csv.")
     ] = None,
     junit: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the verdicts as JUnit XML.")
     ] = None,
-    label: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="TEXT", help="Your name for a file's storage. Give one for each file."
-        ),
-    ] = None,
+    labels: options.FileLabels = None,
     checkpoint_size: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="Project for your checkpoint, such as 105GiB."),
@@ -59,7 +57,7 @@ def command(
         DEFAULT_JOB.mtbf_s if mtbf is None else parse_duration(mtbf),
         DEFAULT_JOB.restart_s if restart is None else parse_duration(restart),
     )
-    results = load_results(files, label)
+    results = load_results(files, labels)
     written = write_reports(results, job, html=html, markdown=markdown, csv=csv, junit=junit)
     Console().print(summary(results, job))
     for path in written:

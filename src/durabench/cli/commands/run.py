@@ -7,6 +7,8 @@ import typer
 
 from durabench.cli import options
 
+_MOST_ROUNDS = 10_000
+
 
 def command(
     directories: Annotated[
@@ -34,7 +36,7 @@ def command(
     faults: options.Faults = None,
     rounds: Annotated[
         int | None,
-        typer.Option(min=1, max=10_000, metavar="N", help="Timed saves of each strategy."),
+        typer.Option(min=1, max=_MOST_ROUNDS, metavar="N", help="Timed saves of each strategy."),
     ] = None,
     ranks: options.Ranks = None,
     seed: options.Seed = None,

@@ -6,14 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from durabench.records.errors import BadInputError
+from durabench.records.result_reader import BENCHMARK_SIGNATURE, RESULT_SIGNATURE, SIGNATURE_BYTES
 from durabench.report.analysis.goodput import TrainingJob
 from durabench.report.load.results import Results
 from durabench.report.render.junit import junit_xml
 from durabench.report.render.markdown import markdown_page
 
 _CSV_NAMES = ("timings.csv", "outcomes.csv")
-#: A result file shows what it is within this many bytes of its start.
-_SIGNATURE_BYTES = 100
 
 
 def write_reports(
@@ -74,8 +73,8 @@ def check_outputs(paths: list[Path], inputs: list[Path]) -> None:
 
 def _looks_like_a_result(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
-        start = file.read(_SIGNATURE_BYTES)
-        if b'{"kind": "run"' in start or b'"machine_info"' in start:
+        start = file.read(SIGNATURE_BYTES)
+        if RESULT_SIGNATURE in start or BENCHMARK_SIGNATURE in start:
             return True
     return path.suffix == ".jsonl"
 
