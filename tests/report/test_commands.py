@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from durabench.cli.app import build
 from durabench.records.errors import BadInputError
-from tests.report.canned import typical, write
+from tests.report.canned import crashed, typical, write
 
 VERSION_1 = Path(__file__).with_name("version-1.jsonl")
 
@@ -90,3 +90,9 @@ def test_a_result_is_not_overwritten_whatever_its_suffix(result):
     Path("other.json").write_bytes(result.read_bytes())
     with pytest.raises(BadInputError, match="never overwritten"):
         durabench("report", result, "--html", "other.json")
+
+
+def test_compare_exits_with_3_for_a_new_cell_that_is_unknown(result):
+    new = write(result.with_name("new.jsonl"), typical() + crashed("x", kill="untested"))
+    assert durabench("compare", result, result, "--fail-on-worse-verdict").exit_code == 0
+    assert durabench("compare", result, new, "--fail-on-worse-verdict").exit_code == 3

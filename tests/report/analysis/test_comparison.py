@@ -1,7 +1,7 @@
 import pytest
 
 from durabench.records.errors import BadInputError
-from durabench.records.schema import Machine
+from durabench.records.schema import Machine, Wanted
 from durabench.report.analysis.checks import check, parse_slowdown
 from durabench.report.analysis.comparison import compare
 from durabench.report.load.results import load_results
@@ -78,11 +78,44 @@ def test_the_check_of_times(compared, new, status):
         ("intact", "untested", 3),
         ("lost", "untested", 3),
         ("intact", None, 3),
+        (None, "intact", 0),
+        (None, "untested", 3),
+        ("untested", "untested", 0),
     ],
 )
 def test_the_check_of_verdicts(compared, old, new, status):
     comparison = compared([DISK, *crashed("x", kill=old)], [DISK, *crashed("x", kill=new)])
     assert check(comparison, None, True).exit_status == status
+
+
+def kills(enough):
+    """Intact kills of ``x``, from a search that tried its required states, or did not."""
+    *outcomes, trial = search("x", "kill", ["intact"] * 4)
+    required = {"required_tried": 4, "required_total": 4 if enough else 9}
+    return [*outcomes, trial.model_copy(update=required)]
+
+
+@pytest.mark.parametrize(("enough", "status"), [(True, 0), (False, 3)])
+@pytest.mark.parametrize("old_kills", [kills(enough=True), []], ids=["safe", "absent"])
+def test_a_cell_that_became_unknown_does_not_pass(compared, old_kills, enough, status):
+    others = [DISK, *crashed("x", kill=None)]
+    comparison = compared(others + old_kills, others + kills(enough))
+    assert check(comparison, None, True).exit_status == status
+
+
+def test_a_new_cell_that_never_ran_does_not_pass(compared):
+    records = [DISK, *crashed("x", kill=None)]
+    wanted = [Wanted(target="disk", strategy="x", format="torch", fault="kill")]
+    found = check(compared(records, records, wanted=wanted), None, True)
+    assert found.exit_status == 3
+    assert found.unchecked == ["x on disk, kill: untested (new, and unknown)."]
+
+
+@pytest.mark.parametrize(("verdict", "status"), [("intact", 0), ("untested", 3)])
+def test_an_unknown_cell_on_a_new_target_does_not_pass(compared, verdict, status):
+    old, xfs = [DISK, *crashed("x")], image("xfs")
+    new = [*old, xfs, *search("x", "power-cut", [verdict], target=xfs)]
+    assert check(compared(old, new), None, True).exit_status == status
 
 
 def test_a_worse_verdict_cannot_hide_behind_another_engines(compared):

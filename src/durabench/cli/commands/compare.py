@@ -34,7 +34,8 @@ def command(
 ) -> None:
     """Compare two results: ratios with confidence intervals, verdicts, and what differed.
 
-    A check that could not be made, for too few rounds or a cell no longer tested, exits 3.
+    A check exits with 3 if it could not be made: there were too few rounds, or a cell is unknown that
+    was safe or absent before, or a cell is no longer tested.
     """
     from rich.console import Console
 

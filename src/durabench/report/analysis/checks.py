@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from durabench.records.cells import CellResult, Level
 from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
 from durabench.report.analysis.comparison import Comparison
@@ -77,12 +78,18 @@ def _check_verdicts(comparison: Comparison, found: RegressionCheck) -> None:
     changes = [change for pair in comparison.pairs for change in pair.verdicts]
     for change in changes:
         direction = change.direction
-        what = f"{cell_title(change.new)}: {verdict_words(change.new)} ({direction})."
         if direction in (Direction.WORSE, Direction.NEW_AND_UNSAFE):
-            found.regressions.append(what)
-        elif direction is Direction.NO_LONGER_TESTED:
-            found.unchecked.append(what)
+            found.regressions.append(_moved(change.new, direction))
+        elif direction in (Direction.NO_LONGER_TESTED, Direction.NEW_AND_UNKNOWN):
+            found.unchecked.append(_moved(change.new, direction))
+    for cell in comparison.cells_on_added_targets:
+        if cell.level is Level.UNKNOWN:
+            found.unchecked.append(_moved(cell, Direction.NEW_AND_UNKNOWN))
     found.regressions.extend(comparison.no_longer_durable)
     if not any(change.new.verdict.tested for change in changes):
         found.unchecked.append("No verdicts could be compared.")
     found.unchecked.extend(f"Nothing stands for {name} now." for name in comparison.dropped_targets)
+
+
+def _moved(cell: CellResult, direction: Direction) -> str:
+    return f"{cell_title(cell)}: {verdict_words(cell)} ({direction})."

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from durabench.records.cells import CellResult
 from durabench.records.errors import BadInputError
 from durabench.records.targets import why_not_durable
 from durabench.report.analysis.time_changes import TimeChange, time_changes
@@ -58,6 +59,12 @@ class Comparison:
         """The old result's targets that have verdicts, and no counterpart in the new one."""
         paired = {pair.old_target for pair in self.pairs}
         return list(dict.fromkeys(r.target for r in self.old.safety.rows if r.target not in paired))
+
+    @property
+    def cells_on_added_targets(self) -> list[CellResult]:
+        """The new result's cells whose target has no counterpart in the old one."""
+        paired = {pair.new_target for pair in self.pairs}
+        return [cell for cell in self.new.safety.cells if cell.row.target not in paired]
 
     @property
     def no_longer_durable(self) -> list[str]:

@@ -13,6 +13,7 @@ class Direction(StrEnum):
 
     WORSE = "worse"
     NEW_AND_UNSAFE = "new, and unsafe"
+    NEW_AND_UNKNOWN = "new, and unknown"
     NO_LONGER_TESTED = "no longer tested"
     SAME = "same"
     BETTER = "better"
@@ -31,8 +32,10 @@ class VerdictChange:
         old, new = self.old.verdict, self.new.verdict
         if _is_worse(old, new) or self._worse_under_one_engine:
             return Direction.WORSE if self.old.searches else Direction.NEW_AND_UNSAFE
-        now_unknown = self.old.level is Level.SAFE and self.new.level is Level.UNKNOWN
-        if now_unknown or (old.tested and not new.tested):
+        unknown = self.new.level is Level.UNKNOWN
+        if unknown and _is_absent(self.old):
+            return Direction.NEW_AND_UNKNOWN
+        if (unknown and self.old.level is Level.SAFE) or (old.tested and not new.tested):
             return Direction.NO_LONGER_TESTED
         if old is new or not new.tested:
             return Direction.SAME
@@ -43,6 +46,11 @@ class VerdictChange:
         """A cell's verdict is the worst of its engines', so one engine can hide another's change."""
         shared = {s.engine for s in self.old.searches} & {s.engine for s in self.new.searches}
         return any(_is_worse(_verdict_of(self.old, e), _verdict_of(self.new, e)) for e in shared)
+
+
+def _is_absent(cell: CellResult) -> bool:
+    """Whether no run set out to test the cell. One that was wanted and never ran has a gap."""
+    return not (cell.searches or cell.gaps)
 
 
 def _is_worse(old: Verdict, new: Verdict) -> bool:
@@ -64,4 +72,4 @@ def verdict_changes(
         for row in dict.fromkeys(rows)
         for fault in Fault
     )
-    return [change for change in changes if change.old.searches or change.new.searches]
+    return [c for c in changes if not (_is_absent(c.old) and _is_absent(c.new))]
