@@ -7,6 +7,10 @@ import typer
 
 _LARGEST_SEED = 2**62
 _MOST_RANKS = 256
+_STOPPED_EARLY = (
+    "If this stops a search before its required states, which cover every acknowledgement and flush, "
+    "and no loss was found, the result is unknown."
+)
 
 Strategies = Annotated[
     list[str] | None,
@@ -45,10 +49,16 @@ Seed = Annotated[
 ]
 Budget = Annotated[
     str | None,
-    typer.Option(metavar="TIME", help="The time for each search of crash states; 0 for no limit."),
+    typer.Option(
+        metavar="TIME",
+        help="The time for each search of crash states; 0 for no limit. " + _STOPPED_EARLY,
+    ),
 ]
 MaxStates = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="The most crash states in each search.")
+    int | None,
+    typer.Option(
+        min=1, metavar="N", help="The most crash states in each search. " + _STOPPED_EARLY
+    ),
 ]
 Timeout = Annotated[
     str | None,

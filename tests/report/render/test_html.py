@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 
+from durabench.records.schema import Wanted
 from durabench.report.render.html import html_page
-from tests.report.canned import awkward, crowded, loaded, typical
+from tests.report.canned import DISK, awkward, crashed, crowded, loaded, typical
 
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -83,3 +84,15 @@ def test_the_page_needs_nothing_from_elsewhere(tmp_path):
     assert {link[:5] for link in re.findall(r'(?:src|href)="([^"]*)"', page)} == {"data:", "#cell"}
     assert not re.search(r"<script|<img src=x|url\(|@import|\x1b", page)
     assert page.index("Incomplete.") < page.index("What to use")
+
+
+def test_a_cell_that_was_wanted_and_never_ran_opens_to_its_reason(tmp_path):
+    wanted = [Wanted(target="disk", strategy="x", format="torch", fault="kill")]
+    records = [DISK, *crashed("x", kill=None), *crashed("y", kill=None)]
+    page = html_page(loaded(tmp_path, records, wanted=wanted))
+    (anchor,) = re.findall(r'<td class="unknown"><a href="#([^"]*)"', page)
+    panel = re.search(rf'id="{anchor}">(.*?)</tr>', page, re.DOTALL)[1]
+    assert "It was wanted, and never ran." in panel
+    assert "durabench crash DIR --strategy x --fault kill" in panel
+    # Nobody asked for the kills of y, so that cell has no reason to give.
+    assert page.count("<small>not run</small>") == 1

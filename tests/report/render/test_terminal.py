@@ -68,6 +68,19 @@ def test_memory_is_never_called_durable(tmp_path):
     assert text.count("intact if on a disk") == 2
 
 
+def test_the_timing_table_gives_a_memory_target_its_level(tmp_path):
+    text = words(printed(summary(loaded(tmp_path, typical(MEMORY)))))
+    assert "durable unknown (volatile)" in text
+    assert "overwrite unsafe (volatile)" in text
+
+
+def test_an_unknown_is_not_blamed_on_too_few_states(tmp_path):
+    network = DISK.model_copy(update={"filesystem": "nfs4"})
+    records = [network, *timings("overwrite", 1, target=network), *crashed("overwrite", network)]
+    text = words(printed(summary(loaded(tmp_path, records))))
+    assert "no loss seen no loss seen no loss in 4 states, but unknown" in text
+
+
 def test_the_scale_and_the_sampling_are_stated(tmp_path):
     bank = BankFacts(shape="llama3-8b", size_bytes=2 * GIB, tensors=9, scale=0.019)
     records = typical() + search("durable", "kill", ["intact"], "model", total=50)

@@ -25,6 +25,7 @@ from durabench.report.render.plots.galleries import strategy_galleries, trend_ga
 from durabench.report.sections.answers import answers
 from durabench.report.sections.failures import failure_facts, failure_headline, replay_command
 from durabench.report.sections.recovery import ENGINES_LEGEND
+from durabench.report.sections.safety import conclusion_lines
 from durabench.report.sections.setup import headline, setup_section
 from durabench.report.sections.timelines import timeline
 from durabench.report.sections.timings import timing_section
@@ -60,6 +61,7 @@ def html_page(results: Results, job: TrainingJob = DEFAULT_JOB) -> str:
         .render(
             headline=headline(results),
             alerts=incomplete_run_lines(results),
+            conclusion=conclusion_lines(results),
             answers=answers(results, job),
             warnings=warnings_section(all_warnings(results)),
             strategy_galleries=strategy_galleries(results),

@@ -32,7 +32,7 @@ def junit_xml(results: Results) -> str:
         name = cell.row.target
         if name not in suites:
             suites[name] = SubElement(root, "testsuite", name=printable(name))
-        suites[name].append(_case(cell, judges_saver_alone(safety)))
+        suites[name].append(_case(cell, judges_saver_alone(safety.targets)))
     run_errors = [line.text for line in incomplete_run_lines(results)]
     if not (run_errors or safety.cells):
         run_errors = ["No crash state was judged."]

@@ -10,7 +10,7 @@ from durabench.report.load.results import Results
 from durabench.report.sections.answers import answers
 from durabench.report.sections.failures import failure_section
 from durabench.report.sections.recovery import short_grid
-from durabench.report.sections.safety import unknown_section
+from durabench.report.sections.safety import conclusion_lines, unknown_section
 from durabench.report.sections.setup import headline, setup_section
 from durabench.report.sections.timings import timing_section
 from durabench.report.sections.warnings import incomplete_run_lines, warnings_section
@@ -33,7 +33,7 @@ def markdown_page(results: Results, job: TrainingJob = DEFAULT_JOB) -> str:
         *unknown_section(results.safety),
         *setup_section(results),
     ]
-    opening = [Line(headline(results)), *incomplete_run_lines(results)]
+    opening = [Line(headline(results)), *incomplete_run_lines(results), *conclusion_lines(results)]
     return f"# durabench report\n\n{as_markdown(sections, opening)}"
 
 

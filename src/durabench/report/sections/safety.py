@@ -1,12 +1,15 @@
 """What the verdicts add up to, and for each unknown the reason and the command that would settle it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from durabench.records.cells import Level
 from durabench.records.safety import Safety
+from durabench.records.schema import Target
 from durabench.records.verdicts import ALL_FAULTS, Fault
+from durabench.report.analysis.timings import timing_groups
 from durabench.report.blocks import Block, Code, Line, Section, Tone, sections_of
 from durabench.report.labels import cell_title
+from durabench.report.load.results import Results
 from durabench.report.wording import clipped, listed
 
 _MOST_GAPS_PER_CELL = 3
@@ -29,15 +32,35 @@ def unknown_section(safety: Safety) -> list[Section]:
 
 
 def conclusion_section(safety: Safety) -> list[Section]:
-    level = safety.level
-    blocks: list[Block] = [Line(_conclusion(safety), f"{level.capitalize()}.", Tone(level))]
-    if judges_saver_alone(safety):
+    blocks: list[Block] = [_conclusion_line(safety)]
+    if judges_saver_alone(safety.targets):
         blocks.append(Line(SAVER_ALONE))
     return [Section("Conclusion", blocks)]
 
 
-def judges_saver_alone(safety: Safety) -> bool:
-    return bool(safety.targets) and not any(target.asked for target in safety.targets.values())
+def conclusion_lines(results: Results) -> list[Line]:
+    """Return the conclusion as a page shows it, above its sections.
+
+    Results with timings compare strategies, some of them unsafe on purpose, and so get no overall level.
+    """
+    lines = []
+    if not timing_groups(results):
+        lines.append(_conclusion_line(results.safety))
+    if judges_saver_alone(results.targets):
+        lines.append(Line(SAVER_ALONE))
+    elif alone := [file.path.name for file in results.sources if judges_saver_alone(file.targets)]:
+        lines.append(Line(SAVER_ALONE, f"In {listed(alone)}:"))
+    return lines
+
+
+def judges_saver_alone(targets: Mapping[str, Target]) -> bool:
+    """Whether the user asked about none of these targets, which are only where the tests ran."""
+    return bool(targets) and not any(target.asked for target in targets.values())
+
+
+def _conclusion_line(safety: Safety) -> Line:
+    level = safety.level
+    return Line(_conclusion(safety), f"{level.capitalize()}.", Tone(level))
 
 
 def _conclusion(safety: Safety) -> str:
@@ -49,7 +72,8 @@ def _conclusion(safety: Safety) -> str:
         return "No loss was seen, but the evidence does not show that there is none."
     faults = [fault for fault in safety.faults if fault is not Fault.NONE]
     untried = [fault for fault in ALL_FAULTS if fault not in faults]
-    text = f"Every state was intact {f'under {listed(faults)}' if faults else 'with no fault'}."
+    under = f"under {listed(faults)}" if faults else "with no fault"
+    text = f"Every state was intact {under}."
     return f"{text} Not asked for: {listed(untried)}." if untried else text
 
 

@@ -14,7 +14,9 @@ from durabench.report.wording import MISSING, counted, duration, listed, rate, s
 _LEGEND = (
     "Medians, from the call to save. Stall: until it returns. Durable: until the data is on stable "
     "storage, with durabench flushing what the strategy did not. Restore: a cold load, or warm where "
-    "marked *. Of raw: the share of the faster raw write's speed. Safe: intact under all three faults."
+    "marked *. Of raw: the share of the faster raw write's speed. Safe: under all three faults, every "
+    "wanted search ran on this storage or on something that stands for it, tried all of its required "
+    "states, and found every state intact. Unsafe: some state was not intact. Unknown: anything else."
 )
 
 
@@ -60,7 +62,7 @@ def _table_row(timings: StrategyTimings, group: TimingGroup, safety: Safety) -> 
     restore, times_s = duration(timings.restore_s), timings.samples("durable_s")
     return [
         strategy_name(timings.row),
-        TableEntry("volatile" if volatile else level, Tone(level)),
+        TableEntry(f"{level} (volatile)" if volatile else level, Tone(level)),
         duration(timings.median_s("stall_s")),
         duration(timings.median_s("durable_s")),
         f"{restore}*" if timings.restore_warm else restore,

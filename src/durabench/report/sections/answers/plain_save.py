@@ -40,7 +40,7 @@ def _loss(cell: CellResult, target: Target) -> TableEntry:
         words = "no loss seen"
     elif cell.level is Level.UNKNOWN:
         tried = sum(search.tried for search in cell.searches)
-        words = f"no loss in only {counted(tried, 'state')}"
+        words = f"no loss in {counted(tried, 'state')}, but unknown"
     else:
         seen, modelled = _LOSSES[cell.verdict]
         words = modelled if cell.modelled else seen
