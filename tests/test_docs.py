@@ -21,7 +21,7 @@ from durabench.runs.workloads import Workload, built_in, load_workload
 from durabench.strategies.registry import NAMED
 from tests.support.commands import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 APP = typer.main.get_command(build())
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -116,7 +116,17 @@ def test_the_reference_lists_all_that_is_public():
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if page.name not in PAGES[0].read_text()] == []
+    readme, *pages = PAGES
+    links = [f"({page.relative_to(ROOT)})" for page in pages]
+    assert [link for link in links if link not in readme.read_text()] == []
+
+
+@each_page
+def test_the_files_that_a_page_names_exist(page):
+    """A path with a folder in it starts at the repository or at the package."""
+    named = re.findall(r"[` ]((?:\w+/)+[\w-]+\.(?:py|sh))\b", page.read_text())
+    starts = (ROOT, ROOT / "src/durabench")
+    assert [name for name in named if not any((start / name).exists() for start in starts)] == []
 
 
 def test_make_run(tmp_path):
