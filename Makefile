@@ -14,7 +14,7 @@ help:
 	@echo "make run [ARGS=...]   set up, then time and crash checkpoint saves on this disk"
 	@echo "make test             set up, then run the linters and the tests"
 	@echo "make lint             set up, then run the linters alone"
-	@echo "make safety-table     set up, then crash the real checkpoint libraries (docs/libraries.md)"
+	@echo "make safety-table     set up, then crash other checkpoint libraries (docs/libraries.md)"
 
 run: set-up-run
 	$(BIN)/durabench run $(ARGS)

@@ -1,4 +1,4 @@
-"""Strategies of your own, to copy from. In this folder:
+"""Two example classes to copy from. To crash them, run this in their folder:
 
 durabench crash --strategy own_strategy:Careful --strategy own_strategy:Hasty
 """
@@ -10,7 +10,7 @@ import torch
 
 
 class Careful:
-    """Intact under every fault."""
+    """Flushes the file, renames it and flushes the directory, which is safe given a journal."""
 
     def __init__(self, directory: Path) -> None:
         self.path = directory / "model.pt"
