@@ -34,7 +34,7 @@ def trace_of(text):
     return BlockTrace(requests, marks, 0, output)
 
 
-def states(text, quiet=True, seed="0"):
+def states(text, quiet=True, seed="0", journal=True, only_required=False):
     """The blocks on the disk, and the bytes printed."""
     trace = trace_of(text)
     return [
@@ -46,7 +46,8 @@ def states(text, quiet=True, seed="0"):
             ),
             len(trace.output_after(cut.marks)),
         )
-        for cut, _ in plan(trace, len, seed, quiet)
+        for cut, required in plan(trace, len, seed, quiet, journal)
+        if required or not only_required
     ]
 
 
@@ -84,3 +85,22 @@ def test_a_long_write_is_torn():
 
 def test_the_seed_chooses_the_subsets():
     assert states("w" * 30) == states("w" * 30) != states("w" * 30, seed="1")
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(st.text("wWFp", max_size=16))
+def test_the_required_states_hold_each_promise_to_what_was_flushed_before_it(text):
+    required = states(text, only_required=True)
+    for end in (at + 1 for at, letter in enumerate(text) if letter == "p"):
+        flushed = text[:end].rpartition("F")[0]
+        blocks = set(range(flushed.count("w") + 3 * flushed.count("W")))
+        assert any(
+            kept == blocks and printed >= text[:end].count("p") for kept, printed in required
+        )
+
+
+def test_without_a_journal_each_write_must_be_tried_alone_and_left_out_alone():
+    everything = frozenset(range(30))
+    singles = {kept for n in everything for kept in (frozenset({n}), everything - {n})}
+    assert singles <= {kept for kept, _ in states("w" * 30, journal=False, only_required=True)}
+    assert not singles <= {kept for kept, _ in states("w" * 30)}

@@ -5,8 +5,12 @@ earlier epochs, and any subset of that epoch's own, one of which may be torn. So
 of state: the *flushed* disk, with none of its writes, and the *partial* ones.
 
 The flushed disk of an epoch is required, judged against all that was promised before the epoch ended.
-Partial states are a seeded sample. States are ordered by *turn*: each kind of moment gets one state in
-turn 0 before any gets a second in turn 1. Within a turn, the more dangerous moments come first.
+Partial states are a seeded sample, since a journal keeps the order that matters by flushing. Without a
+journal, a name and its inode can fall into one epoch, and either may arrive alone. So there each write
+is also tried alone and left out alone, and every state is required.
+
+States are ordered by *turn*: each kind of moment gets one state in turn 0 before any gets a second in
+turn 1. Within a turn, the more dangerous moments come first.
 """
 
 import itertools
@@ -56,6 +60,8 @@ _ALL_SUBSETS_UP_TO, _MOST_SUBSETS = 4, 48
 #: A thorough sample has a subset for each write and these more. A light one has one for so many writes.
 _EXTRA_SUBSETS, _WRITES_PER_SUBSET = 8, 8
 _THOROUGH_TEARS = 6
+#: A longer write is taken to be a file's data. A large save has too many of those to single them out.
+_METADATA_BYTES = 16 * BLOCK_BYTES
 
 _Promised = Callable[[bytes], object]
 _Torn = tuple[int, int, int] | None
@@ -86,7 +92,9 @@ class _Epoch:
         )
 
 
-def plan(trace: BlockTrace, promised: _Promised, seed: str, quiet: bool) -> list[PlannedCut]:
+def plan(
+    trace: BlockTrace, promised: _Promised, seed: str, quiet: bool, journal: bool = True
+) -> list[PlannedCut]:
     """Return the power cuts to try, the likeliest to fail first.
 
     Two cuts that leave the same blocks under the same promise count as one. ``quiet`` says that the
@@ -110,13 +118,14 @@ def plan(trace: BlockTrace, promised: _Promised, seed: str, quiet: bool) -> list
         for age, cut in enumerate(earlier, start=1):
             ranked.append((turn + 1 + age, danger, PlannedCut(cut, required=False)))
         chance = random.Random(f"{seed} {epoch.requests.start}")
-        for place, cut in enumerate(_partial_states(trace, epoch, chance, thorough)):
+        for place, cut in enumerate(_partial_states(trace, epoch, chance, thorough, journal)):
             ranked.append((turn + _PARTIAL_DELAY_TURNS + place, danger, PlannedCut(cut, False)))
     if last := epochs[-1].requests:
         # For any other epoch, all of its writes arriving is the next epoch's flushed state.
         everything = epochs[-1].cut((1 << len(last)) - 1)
         ranked.append((0, len(_BY_DANGER), PlannedCut(everything, required=False)))
-    return [cut for _, _, cut in sorted(ranked, key=lambda entry: entry[:2])]
+    cuts = [cut for _, _, cut in sorted(ranked, key=lambda entry: entry[:2])]
+    return cuts if journal else [cut._replace(required=True) for cut in cuts]
 
 
 def _is_required(trace: BlockTrace, epoch: _Epoch) -> bool:
@@ -195,11 +204,13 @@ def _spread(items: list[int], most: int) -> list[int]:
 
 
 def _partial_states(
-    trace: BlockTrace, epoch: _Epoch, chance: random.Random, thorough: bool
+    trace: BlockTrace, epoch: _Epoch, chance: random.Random, thorough: bool, journal: bool
 ) -> Iterator[Cut]:
     """Yield subsets of the epoch's writes and torn writes, in alternation."""
     count = len(epoch.requests)
     masks = _subsets(count, chance, thorough)
+    if not journal:
+        masks = list(dict.fromkeys([*_singles(trace.requests, epoch.requests), *masks]))
     tears = _tears(trace.requests, epoch.requests, chance, thorough)
     for mask, torn in itertools.zip_longest(masks, tears):
         if mask:
@@ -227,6 +238,15 @@ def _subsets(count: int, chance: random.Random, thorough: bool) -> list[int]:
     if thorough:
         wanted = min(_MOST_SUBSETS, _EXTRA_SUBSETS + count)
     return [mask for mask in dict.fromkeys(masks) if 0 < mask < everything][:wanted]
+
+
+def _singles(requests: list[DiskRequest], indices: range) -> Iterator[int]:
+    """Yield bit masks in which one write alone is lost, and in which it alone arrives."""
+    everything = (1 << len(indices)) - 1
+    for place, index in enumerate(indices):
+        alone = 1 << place
+        if alone != everything and requests[index].end - requests[index].start <= _METADATA_BYTES:
+            yield from (everything ^ alone, alone)
 
 
 def _tears(

@@ -10,7 +10,7 @@ from durabench.engines.block.disk import DIRECTORY, attached_disk
 from durabench.engines.block.log import read_log, replayed
 from durabench.engines.block.needs import check_available
 from durabench.engines.block.recorder import DiskContents, recorder
-from durabench.engines.block.stored import BASE, VERSION, Locator, Manifest, manifest_path
+from durabench.engines.block.stored import BASE, VERSION, CutLocator, Manifest, manifest_path
 from durabench.engines.block.trace import BASE_LOG, BlockTrace
 from durabench.engines.engine import Rebuilt
 from durabench.records.errors import BadInputError, UntestableError
@@ -63,7 +63,7 @@ def _read(
     outcome: Outcome, recordings: Path, folder: Path
 ) -> tuple[Manifest, DiskContents, list[str]]:
     try:
-        locator = Locator.model_validate(outcome.replay)
+        locator = CutLocator.model_validate(outcome.replay)
         kept, cut = recordings / locator.recording, locator.cut
         manifest = Manifest.model_validate_json(manifest_path(kept, locator.schedule).read_bytes())
         logs = (kept / BASE, kept / locator.schedule)

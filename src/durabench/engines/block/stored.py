@@ -33,7 +33,7 @@ class Manifest(BaseModel):
     marks: list[Mark]
 
 
-class Locator(BaseModel):
+class CutLocator(BaseModel):
     """Names one crash state of a kept recording. An outcome stores it as ``replay``."""
 
     version: Literal[1] = VERSION

@@ -47,7 +47,8 @@ class BlockTrials:
             log = self._folder / schedule.name
             self._disk.load(DiskContents(self._base, (self._base_log,), log))
             trace = record(self._disk, self._subject, schedule, log, alive)
-            cuts = plan(trace, self._subject.promised, str(self._seed), quiet=not schedule.force)
+            quiet, journal = not schedule.force, self._disk.filesystem.journal
+            cuts = plan(trace, self._subject.promised, str(self._seed), quiet, journal)
             states = [
                 PlannedState(
                     partial(self._opened, schedule, trace, cut), required and schedule.required
@@ -110,7 +111,9 @@ class BlockTrials:
     def _keep(
         self, schedule: Schedule, trace: BlockTrace, cut: Cut, recordings: Path, search_name: str
     ) -> dict[str, JsonValue]:
-        locator = stored.Locator(recording=f"{search_name}-block", schedule=schedule.name, cut=cut)
+        locator = stored.CutLocator(
+            recording=f"{search_name}-block", schedule=schedule.name, cut=cut
+        )
         folder = recordings / locator.recording
         if schedule not in self._stored:
             manifest = stored.Manifest(

@@ -39,6 +39,11 @@ class FilesystemSpec:
         return FILESYSTEMS[self.name]
 
     @property
+    def journal(self) -> bool:
+        """Whether a journal, or copying on write, keeps its metadata consistent across a power cut."""
+        return dict(self.features).get("has_journal") is not False
+
+    @property
     def mount_options(self) -> tuple[str, ...]:
         return (*self.row.own_options, *self.options)
 
