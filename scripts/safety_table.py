@@ -116,7 +116,7 @@ def measured_cell(options: argparse.Namespace, strategy: str, name: str) -> Cell
             if status not in VERDICT_STATUSES or not (partial / f"{number}.jsonl").exists():
                 raise BadInputError((partial / "log.txt").read_text(errors="replace").strip())
             cell = cell_in(partial, column.fault)
-            if not all(search.source.complete for search in cell.searches):
+            if not all(search.file.complete for search in cell.searches):
                 raise BadInputError(f"The search did not end well. See {partial / 'log.txt'}.")
             if cell.verdict is not Verdict.INTACT:
                 break
@@ -138,7 +138,7 @@ def page(cells: Cells, strategies: list[str], columns: list[str]) -> str:
     rows = [["Strategy", *(COLUMNS[column].title for column in columns)]]
     rows += [[f"`{name}`", *(entry(cells[name, c]) for c in columns)] for name in strategies]
     lines = markdown(rows)
-    machines = [cell.searches[0].source.run.machine for cell in cells.values()]
+    machines = [cell.searches[0].file.run.machine for cell in cells.values()]
     versions = sorted({pair for machine in machines for pair in machine.libraries.items()})
     listed = ", ".join(f"{name} {version}" for name, version in versions)
     lines += ["", f"{machines[0].system} {machines[0].kernel}; {listed}.", ""]
@@ -174,7 +174,7 @@ def reasons(cell: CellResult) -> list[str]:
 def replay(cell: CellResult) -> int:
     for failure in failures(cell):
         if failure.replayable:
-            return durabench("replay", str(failure.search.source.path), failure.outcome.id) or 0
+            return durabench("replay", str(failure.search.file.path), failure.outcome.id) or 0
     print("This search kept no unsafe state to replay.")
     return 0
 

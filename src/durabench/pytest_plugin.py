@@ -47,12 +47,25 @@ def assert_crash_safe(tmp_path_factory: pytest.TempPathFactory) -> Callable[...,
     ) -> None:
         __tracebackhide__ = True
         faults = [faults] if isinstance(faults, str) else faults
-        safe, summary = _crash(strategy, faults, size, engine, directory, next(results))
-        if not safe:
-            pytest.fail(f"Not shown to be crash-safe.\n\n{summary}", pytrace=False)
-        print(summary)
+        out = next(results)
+        _crash(strategy, faults, size, engine, directory, out)
+        require_safe(out)
 
     return check
+
+
+def require_safe(path: Path) -> None:
+    """Fail the test unless the result file shows safety. Either way, show what its verdicts rest on."""
+    __tracebackhide__ = True
+    from durabench.records.cells import Level
+    from durabench.report.load.results import load_results
+    from durabench.report.render.terminal import as_text, recovery_summary
+
+    results = load_results([path])
+    summary = as_text(recovery_summary(results))
+    if results.safety.level is not Level.SAFE:
+        pytest.fail(f"Not shown to be crash-safe.\n\n{summary}", pytrace=False)
+    print(summary)
 
 
 def _crash(
@@ -62,11 +75,7 @@ def _crash(
     engine: str | None,
     directory: Path | None,
     out: Path,
-) -> tuple[bool, str]:
-    """Return whether the strategy is safe, and the summary of its verdicts."""
-    from durabench.records.cells import Level
-    from durabench.report.load.results import load_results
-    from durabench.report.render.terminal import as_text, recovery_summary
+) -> None:
     from durabench.runs.execute import execute
     from durabench.runs.planning import plan_crash
     from durabench.runs.request import Request
@@ -80,5 +89,3 @@ def _crash(
     directories = [str(directory)] if directory else []
     request = Request(directories, strategies=names, faults=faults, size=size, engine=engine)
     execute(plan_crash(request, classes, scratch=out.parent), out)
-    results = load_results([out])
-    return results.safety.level is Level.SAFE, as_text(recovery_summary(results))

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
@@ -12,9 +13,16 @@ from durabench.cli.app import build
 from durabench.commands import plug
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.result_reader import read_result
+from durabench.records.schema import Outcome
 from durabench.records.verdicts import Verdict
+from durabench.report.load.results import load_results
+from durabench.report.render.markdown import markdown_page
 from durabench.subjects.judgement import Judgement
+from durabench.system.scratch.leftovers import release_under
 from tests.engines.block.subjects import findings, require
+from tests.report import canned
+from tests.support import commands
+from tests.support.limited_fuse import server_command, wait_for_mount
 from tests.support.searches import SmallSubject, verdict
 
 
@@ -36,7 +44,7 @@ def written(tmp_path):
 
 
 def check(directory, log, strategy=None):
-    (outcome,) = plug.check(directory, log, strategy, None)[0].outcomes
+    (outcome,) = plug.check(str(directory), log, strategy, None)[0].outcomes
     return outcome
 
 
@@ -57,7 +65,7 @@ def contents(directory):
 def test_a_check_changes_nothing_and_can_be_reported(written, tmp_path):
     directory, log = written
     before = contents(directory)
-    (outcome,) = plug.check(directory, log, None, tmp_path / "r.jsonl")[0].outcomes
+    (outcome,) = plug.check(str(directory), log, None, tmp_path / "r.jsonl")[0].outcomes
     assert (outcome.verdict, outcome.acked_step, outcome.loaded_step) == (Verdict.INTACT, 3, 3)
     assert contents(directory) == before
     assert read_result(tmp_path / "r.jsonl")[2].engine == "plug"
@@ -169,3 +177,104 @@ def test_the_commands_work_under_audit(tmp_path, monkeypatch):
         ("ext4:barrier=0", Verdict.FAILED),
     ]
     assert "status 1: lost" in outcomes[1].detail
+
+
+def checked(directory, log, *flags):
+    """The status of ``plug check``, and the fault and verdict that it recorded."""
+    out = log.with_name("checked.jsonl")
+    out.unlink(missing_ok=True)
+    words = ["plug", "check", directory, "--log", log, "--out", out, *flags]
+    status = build()(list(map(str, words)), standalone_mode=False) or 0
+    (outcome,) = commands.records(out, Outcome)
+    return status, outcome.fault, outcome.verdict
+
+
+CUT, MISSED = (0, "power-cut", "intact"), (3, "power-cut", "untested")
+
+
+def test_with_the_power_left_on_there_is_no_power_cut_verdict(written):
+    directory, log = written
+    assert checked(directory, log) == (0, "none", "intact")
+    log.write_bytes(log.read_bytes().removesuffix(b"end finished\n"))
+    assert checked(directory, log) == MISSED
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, CUT),
+        ({"end": b"end stopped\n"}, MISSED),
+        ({"end": b"end finished\n"}, MISSED),
+        ({"filesystem": "nfs4"}, MISSED),
+    ],
+    ids=["cut", "shut down", "over before the reboot", "copied from elsewhere"],
+)
+def test_a_reboot_counts_only_if_it_cut_this_storage_short(written, changes, expected):
+    directory, log = written
+    as_after_a_cut(log, **changes)
+    assert checked(directory, log) == expected
+
+
+def test_a_writer_that_was_stopped_says_so_even_if_its_log_does_not(tmp_path):
+    directory, log = tmp_path / "drive", tmp_path / "log"
+    directory.mkdir()
+    command = [*commands.DURABENCH, "plug", "write", directory, "--size", "64KiB"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        log.write_bytes(b"".join(writer.stdout.readline() for _ in range(4)))
+        writer.terminate()
+        writer.stdout.close()
+    as_after_a_cut(log)
+    assert checked(directory, log) == MISSED
+
+
+def test_a_save_that_fails_leaves_its_evidence(tmp_path):
+    (tmp_path / "drive").mkdir()
+    flags = ("--strategy", "buggy:RaisesAtStepFive")
+    done = commands.durabench("plug", "write", "drive", "--size", "64KiB", *flags, cwd=tmp_path)
+    (tmp_path / "log").write_text(done.stdout)
+    again = commands.durabench("plug", "check", "drive", "--log", "log", *flags, cwd=tmp_path)
+    assert (done.returncode, again.returncode) == (2, 1), again.stdout
+    # Step 4 comes back, and only then does the saver trip over step 5 again.
+    assert again.stdout.startswith("stuck: the next save")
+
+
+def test_storage_that_goes_down_under_a_live_machine_counts_as_a_cut(tmp_path):
+    backing, point, log = tmp_path / "backing", tmp_path / "mount", tmp_path / "log"
+    backing.mkdir()
+    point.mkdir()
+    require()
+
+    @contextmanager
+    def served():
+        with subprocess.Popen(server_command(backing, point)) as server:
+            try:
+                wait_for_mount(point, server)
+                yield server
+            finally:
+                server.kill()
+                release_under(point)
+
+    command = [*commands.DURABENCH, "plug", "write", point, "--size", "64KiB"]
+    with served() as server, subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        lines = [writer.stdout.readline() for _ in range(4)]
+        server.kill()
+        log.write_bytes(b"".join(lines) + writer.stdout.read())
+    assert (writer.returncode, log.read_bytes().splitlines()[-1]) == (0, b"end storage-down")
+    with served():
+        assert checked(point, log) == CUT
+
+
+def test_a_real_cut_removes_the_caveat_for_its_own_target_alone(written, tmp_path):
+    directory, log = written
+    as_after_a_cut(log)
+    assert checked(directory, log) == CUT
+    elsewhere = canned.write(tmp_path / "other.jsonl", canned.typical())
+    page = markdown_page(load_results([elsewhere, log.with_name("checked.jsonl")]))
+    assert "Whether a drive honours flushes" in page
+
+
+def test_a_check_takes_the_name_and_label_that_a_run_had(written):
+    directory, log = written
+    assert checked(f"nvme={directory}", log, "--label", "Vendor A")[0] == 0
+    (file,) = load_results([log.with_name("checked.jsonl")]).sources
+    assert (file.label, [target.name for target in file.targets.values()]) == ("Vendor A", ["nvme"])

@@ -80,7 +80,7 @@ def events(script):
     for position, phrase in enumerate(script.split(";"), start=1):
         word, *rest = phrase.split()
         if word in ("begin", "ack"):
-            made.append(Event(position=position, kind=word, label=f"step {rest[0]}"))
+            made.append(Event(position=position, kind=word, label=f"step {rest[0]}", step=rest[0]))
         else:
             label = f"{word} {' -> '.join(rest)}"
             made.append(Event(position=position, kind="call", label=label, action=word, paths=rest))

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import mmap
 import os
 import shutil
 import tempfile
@@ -251,3 +252,43 @@ class MakesRoomAndRetries(Sound):
 class CommitsEarlyButSlowly(CommitsEarly):
     def wait_for_the_others(self):
         time.sleep(0.05)
+
+
+class NeverFlushesItsDirectory(Sound):
+    """On ext4 the fsync of a new file also keeps its name, so only the model finds this bug."""
+
+    def save(self, state, step):
+        write_flushed(state, self.directory / f"{step:05}.pt")
+        write_flushed({}, self.directory / f"{step:05}.done")
+
+    def load(self):
+        done = sorted(self.directory.glob("*.done"))
+        return torch.load(done[-1].with_suffix(".pt")) if done else None
+
+
+class WritesThroughMmap(Sound):
+    """It is correct, but the model cannot follow it."""
+
+    def save(self, state, step):
+        torch.save(state, data := io.BytesIO())
+        with open(self.path.with_suffix(".tmp"), "w+b") as file:
+            file.truncate(len(data.getvalue()))
+            with mmap.mmap(file.fileno(), 0) as mapped:
+                mapped.write(data.getvalue())
+            os.fsync(file.fileno())
+        os.replace(file.name, self.path)
+        flush_directory(self.directory)
+
+
+class KeepsFive(Sound):
+    """It is correct, and logs each deletion to the file that ``DELETIONS`` names."""
+
+    def save(self, state, step):
+        write_safely(state, self.directory / f"{step:05}.pt")
+        for path in sorted(self.directory.glob("*.pt"))[:-5]:
+            with open(os.environ["DELETIONS"], "a") as log:
+                print(path.stat().st_size, file=log)
+            path.unlink()
+
+    def load(self):
+        return torch.load(max(self.directory.glob("*.pt")))

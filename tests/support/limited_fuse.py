@@ -116,6 +116,9 @@ def _serve(backing, point, lifetime_s, *refuse):
         def chmod(self, path, mode):
             os.chmod(backing + path, mode)
 
+        def utimens(self, path, times):
+            os.utime(backing + path, ns=times, follow_symlinks=False)
+
         def rmdir(self, path):
             os.rmdir(backing + path)
 

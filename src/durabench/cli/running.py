@@ -69,9 +69,15 @@ def judge_and_exit(
         raise
     finally:
         # A CI server that finds no file, or an earlier run's, would not learn that this one broke off.
-        results = load_results([path]) if path.exists() and path.stat().st_size else Results([])
-        if junit and (results.sources or interrupted):
-            write_outputs({junit: junit_xml(results)})
+        recorded = path.exists() and path.stat().st_size > 0
+        if junit and (recorded or interrupted):
+            write_outputs({junit: junit_xml(load_results([path]) if recorded else Results([]))})
+    raise typer.Exit(conclude(path))
+
+
+def conclude(path: Path) -> int:
+    """Print the verdicts in a result file, and return the exit status that they give."""
+    results = load_results([path])
     Console().print(recovery_summary(results))
     typer.echo(f"\nResults: {path}")
-    raise typer.Exit(results.safety.level.exit_status)
+    return results.safety.level.exit_status

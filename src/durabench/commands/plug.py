@@ -24,6 +24,7 @@ from durabench.runs.needs import memory_shortage
 from durabench.runs.plan import Plan, SearchSettings
 from durabench.runs.planning import CRASH_SHAPE
 from durabench.runs.strategies import resolve_all
+from durabench.runs.targets import typed_target
 from durabench.storage.directory import Directory
 from durabench.storage.facts import describe_target, free_bytes, warnings
 from durabench.strategies.registry import resolve
@@ -123,9 +124,13 @@ def _make_folder(directory: Path, needed_bytes: int) -> Path:
 
 
 def check(
-    directory: Path, log_path: Path, strategy_name: str | None, out: Path | None
+    target_text: str, log_path: Path, strategy_name: str | None, out: Path | None, label: str = ""
 ) -> tuple[ResultFile, Path]:
-    """Return the result, which has one outcome, and the folder that was judged."""
+    """Return the result, which has one outcome, and the folder that was judged.
+
+    A report merges it with a run's result only if the target has the same name and label in both.
+    """
+    directory, names = typed_target(target_text)
     if not directory.is_dir():
         raise BadInputError(
             f"{directory} is not a directory. Name the one that plug write was given."
@@ -146,14 +151,12 @@ def check(
     name = strategy_name or heading.strategy
     subject = _subject(name, heading.format, heading.shape, heading.size_bytes, heading.seed)
     folder = directory.resolve() / heading.folder
-    target = describe_target(directory, str(directory)).model_copy(
-        update={"directory": str(directory)}
-    )
+    target = describe_target(directory, "").model_copy(update=names)
     storage = Directory(directory.resolve(), target)
     fault = Fault.NONE if is_rehearsal(log, folder) else Fault.POWER_CUT
     settings = SearchSettings((fault,), engine=PlugEngine(log, folder), seed=heading.seed)
     candidate = GivenSubject(storage, (storage,), subject, subject.strategy.facts())
     with scratch_folder(Path(tempfile.gettempdir())) as scratch:
         path = out or scratch / "plug.jsonl"
-        execute(Plan("plug", (candidate,), settings, bank=subject.bank), path)
+        execute(Plan("plug", (candidate,), settings, bank=subject.bank, label=label), path)
         return ResultFile.read(path), folder

@@ -57,7 +57,7 @@ def search(
     """
     ending = planned.skip_reason
     if ending is None:
-        examine = _Loop(planned, name, recordings).examine
+        examine = _SearchLoop(planned, name, recordings).examine
         try:
             yield from planned.engine.record(
                 planned.subject, planned.fault, planned.storage, planned.seed, examine
@@ -83,7 +83,7 @@ def _explained(error: Exception, storage: Storage) -> str:
     return re.sub(rf"{re.escape(str(storage.directory))}/\.durabench-\w+/work", "{scratch}", text)
 
 
-class _Loop:
+class _SearchLoop:
     """What a search remembers from one state, and from one recording, to the next."""
 
     def __init__(self, planned: PlannedSearch, name: str, recordings: Path | None) -> None:

@@ -20,6 +20,7 @@ class Timeline:
                     position=position,
                     kind="begin" if word == b"begin" else "ack",
                     label=f"step {int(step)}",
+                    step=int(step),
                 )
             )
         self._read_bytes = end

@@ -34,7 +34,7 @@ class Row(NamedTuple):
 class SearchResult:
     """The states of one cell that one engine judged, at one size, in one run. It has at least one."""
 
-    source: ResultFile
+    file: ResultFile
     outcomes: list[Outcome]
     trials: dict[str, Trial]
 
@@ -44,12 +44,12 @@ class SearchResult:
 
     @property
     def target(self) -> Target:
-        return self.source.targets[self.outcomes[0].target]
+        return self.file.targets[self.outcomes[0].target]
 
     @property
     def strategy(self) -> StrategyFacts:
         name, format = self.outcomes[0].strategy, self.outcomes[0].format
-        known = (s for s in self.source.run.strategies if (s.name, s.format) == (name, format))
+        known = (s for s in self.file.run.strategies if (s.name, s.format) == (name, format))
         return next(known, StrategyFacts(name=name, format=format))
 
     @cached_property
@@ -128,17 +128,17 @@ class CellResult:
 def grouped(sources: Sequence[ResultFile]) -> dict[tuple[Row, Fault], list[SearchResult]]:
     """Return the searches of each cell that was tested or wanted, in the order of the files."""
     cells: dict[tuple[Row, Fault], list[SearchResult]] = defaultdict(list)
-    for source in sources:
+    for file in sources:
         searches: dict[tuple[object, ...], SearchResult] = {}
-        for outcome in source.outcomes:
+        for outcome in file.outcomes:
             key = search_key(outcome)
             if key not in searches:
-                searches[key] = SearchResult(source, [], {})
+                searches[key] = SearchResult(file, [], {})
                 cells[Row.of(outcome), outcome.fault].append(searches[key])
             searches[key].outcomes.append(outcome)
-        for trial in source.trials:
+        for trial in file.trials:
             if search := searches.get(search_key(trial)):
                 search.trials[trial.id] = trial
-        for wanted in source.wanted:
+        for wanted in file.wanted:
             cells.setdefault((Row.of(wanted), wanted.fault), [])
     return dict(cells)

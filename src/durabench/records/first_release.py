@@ -8,7 +8,17 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from durabench.records.schema import Cell, Note, Outcome, Record, Run, StrategyFacts, Target, Trial
+from durabench.records.schema import (
+    Cell,
+    Event,
+    Note,
+    Outcome,
+    Record,
+    Run,
+    StrategyFacts,
+    Target,
+    Trial,
+)
 from durabench.records.targets import MEMORY_FILESYSTEMS
 from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 
@@ -46,6 +56,8 @@ def upgraded(records: Sequence[Record]) -> Sequence[Record]:
             return record.model_copy(update={"strategies": strategies})
         if isinstance(record, Target):
             return targets[record.name]
+        if isinstance(record, Trial):
+            return record.model_copy(update={"events": list(map(_with_step, record.events))})
         if isinstance(record, Outcome) and (reason := _reason(record, doubts)):
             return record.model_copy(update={"reason": reason})
         return record
@@ -61,6 +73,11 @@ def _facts(name: str, format: str) -> StrategyFacts:
         exposes_unfinished_files=name.startswith("new-file"),
         loader_verifies=format == "numpy",
     )
+
+
+def _with_step(event: Event) -> Event:
+    found = re.fullmatch(r"step ([0-9]{1,18})", event.label)
+    return event.model_copy(update={"step": int(found[1])}) if found else event
 
 
 def _target(target: Target, targets: dict[str, Target], notes: list[str]) -> Target:

@@ -31,7 +31,7 @@ def gaps_of(
     storage_proved = any(Reason.CUT_NOT_CONFIRMED not in cut.reasons for cut in real_cuts)
     by_run: dict[ResultFile, list[SearchResult]] = defaultdict(list)
     for search in [search for search in cell.searches if search not in real_cuts] or real_cuts:
-        by_run[search.source].append(search)
+        by_run[search.file].append(search)
     # One run that leaves no doubt is enough, so that a later run can settle an earlier one's gaps.
     fewest = min((list(_in_one_run(run, storage_proved)) for run in by_run.values()), key=len)
     return list(dict.fromkeys([*fewest, *_contradicted(cell, elsewhere, targets)]))
@@ -52,7 +52,9 @@ def _untested(search: SearchResult, cell: CellResult) -> Iterator[Gap]:
         elif outcome.verdict is Verdict.UNSUPPORTED:
             yield Gap(message)
         else:
-            yield Gap(message, search_command(search))
+            # Where the search could only have been a stand-in, running it again would settle nothing.
+            stand_in = _stand_in(search, storage_proved=False)
+            yield Gap(message, stand_in.command if stand_in else search_command(search))
 
 
 def _in_one_run(searches: list[SearchResult], storage_proved: bool) -> Iterator[Gap]:
@@ -60,7 +62,7 @@ def _in_one_run(searches: list[SearchResult], storage_proved: bool) -> Iterator[
     stand_ins = [_stand_in(search, storage_proved) for search in searches]
     if all(stand_ins):
         yield from filter(None, stand_ins[:1])
-    if not searches[0].source.complete:
+    if not searches[0].file.complete:
         message = "The run was cut short, and may have had more to try here."
         yield Gap(message, search_command(searches[0]))
     for search in searches:
@@ -76,13 +78,11 @@ def _stand_in(search: SearchResult, storage_proved: bool) -> Gap | None:
     elsewhere = search_command(search, directory="DIR_ON_A_DISK")
     if power_cut and (why := why_not_durable(target)):
         return Gap(why, elsewhere)
-    if storage_proved:
-        return None
-    if Reason.CUT_NOT_CONFIRMED in search.reasons:
+    if Reason.CUT_NOT_CONFIRMED in search.reasons and not storage_proved:
         return Gap("Nothing shows that the power was cut.", plug_command(search))
     if not search.engine.simulated:
         return None
-    if not on_local_disk(target):
+    if not (on_local_disk(target) or storage_proved):
         stand_in = "The model" if search.engine is EngineName.MODEL else "A local image"
         return Gap(
             f"{stand_in} is no evidence about {target.host_filesystem or target.filesystem}, "

@@ -33,7 +33,7 @@ class Safety:
 
     def __init__(self, sources: Sequence[ResultFile]) -> None:
         self.sources = sources
-        self.targets = {name: t for source in sources for name, t in source.targets.items()}
+        self.targets = {name: t for file in sources for name, t in file.targets.items()}
         self._cells = {key: CellResult(*key, found) for key, found in grouped(sources).items()}
         self._rows_by_code: dict[object, list[Row]] = defaultdict(list)
         for row in dict.fromkeys(row for row, _ in self._cells):
@@ -52,7 +52,7 @@ class Safety:
     @property
     def level(self) -> Level:
         """The answer to all that was asked, which may have been fewer faults than there are."""
-        unfinished = [Level.UNKNOWN for source in self.sources if not source.complete]
+        unfinished = [Level.UNKNOWN for file in self.sources if not file.complete]
         return _worst([*(cell.level for cell in self.cells), *unfinished])
 
     @property
@@ -80,7 +80,7 @@ class Safety:
         cell = self.cell(row, fault)
         if fault is Fault.NONE:
             return self._with_other_controls(cell)
-        if fault is Fault.POWER_CUT and not cell.searches:
+        if fault is Fault.POWER_CUT and (row, fault) not in self._cells:
             cell = self._from_like_images(cell)
         engines = {search.engine for search in cell.searches}
         if engines == {EngineName.PLUG} and not cell.searches[0].strategy.proven:
@@ -101,7 +101,7 @@ class Safety:
 
     def _missing(self, cell: CellResult, message: str) -> Gap:
         name = cell.row.target
-        run = next(source.run for source in self.sources if name in source.targets)
+        run = next(file.run for file in self.sources if name in file.targets)
         return Gap(message, shlex.join(cell_command(run, self.targets[name], cell.row, cell.fault)))
 
     def _with_other_controls(self, cell: CellResult) -> CellResult:
@@ -122,9 +122,9 @@ class Safety:
         target = self.targets[cell.row.target]
         images = dict.fromkeys(
             name
-            for source in self.sources
-            if cell.row.target in source.targets
-            for name, other in source.targets.items()
+            for file in self.sources
+            if cell.row.target in file.targets
+            for name, other in file.targets.items()
             if other.image and recovers_alike(target, other)
         )
         twins = [self.cell(cell.row._replace(target=name), cell.fault) for name in images]

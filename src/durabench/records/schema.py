@@ -216,6 +216,8 @@ class Event(_Model):
     #: For a call: what it did, and to which paths, relative to the directory (itself ``.``).
     action: Action | None = None
     paths: list[str] = []
+    #: For ``begin`` and ``ack``: the step.
+    step: int | None = None
 
 
 class Trial(Cell):

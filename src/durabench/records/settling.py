@@ -43,7 +43,7 @@ def search_command(
     """Return the command that repeats a search, with further ``flags``."""
     if search.engine is EngineName.PLUG:
         return plug_command(search, directory)
-    first, run = search.outcomes[0], search.source.run
+    first, run = search.outcomes[0], search.file.run
     words = cell_command(run, search.target, Row.of(first), first.fault, directory, on_image)
     if run.command != "audit":
         words += ["--size", size_argument(first.size_bytes)]
@@ -53,7 +53,7 @@ def search_command(
 def plug_command(search: SearchResult, directory: str = "") -> str:
     """Return the command that begins a real power cut of the search's target."""
     words = ["durabench", "plug", "write", directory or search.target.directory or "DIR"]
-    if search.source.run.command != "audit":
+    if search.file.run.command != "audit":
         words += _strategy_flags(Row.of(search.outcomes[0]))
     return shlex.join(words)
 

@@ -53,6 +53,13 @@ def on_local_disk(target: Target) -> bool:
     return under in _DISK_FILESYSTEMS and not target.volatile
 
 
+def is_remote(target: Target) -> bool:
+    """Whether another program or machine may be serving the target, as with NFS and FUSE."""
+    return not (
+        on_local_disk(target) or target.volatile or target.filesystem in OVERLAY_FILESYSTEMS
+    )
+
+
 def recovers_alike(first: Target, second: Target) -> bool:
     """Whether two targets are one filesystem type, mounted so that a power cut treats them alike."""
 

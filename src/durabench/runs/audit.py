@@ -13,7 +13,7 @@ from durabench.records.verdicts import Fault, Verdict
 from durabench.runs.candidates import GivenSubject
 from durabench.runs.plan import Plan, SearchSettings
 from durabench.runs.request import Request
-from durabench.runs.targets import can_mount, find_directories, images_on
+from durabench.runs.targets import asked_or_scratch, can_mount, images_on
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.program import PLAIN_PATH, Program
 from durabench.system.scratch.folders import clear_leftovers, scratch_folder
@@ -36,7 +36,7 @@ def planned_audit(request: Request, setup: str, run: str, check: str) -> Iterato
     settings = SearchSettings(
         (Fault.POWER_CUT,), request.chosen_budget(), engine, request.seed or 0
     )
-    (directory,) = find_directories(request.directories, asked=bool(request.directories))
+    directory = asked_or_scratch(request.directories)
     images = tuple(images_on(directory, request.filesystems))
     for image in images:
         # This refuses bad mount options before any command runs.

@@ -47,7 +47,7 @@ class TimingSettings:
 
 
 @dataclass(frozen=True)
-class Ranks:
+class RankLayout:
     """How many ranks save together, which one this process is, and how many are on its host."""
 
     total: int = 1
@@ -63,7 +63,7 @@ class Plan:
     candidates: tuple[Candidate, ...]
     searches: SearchSettings
     timing: TimingSettings | None = None
-    ranks: Ranks = Ranks()
+    ranks: RankLayout = RankLayout()
     #: The largest bank that it saves. An audit has none.
     bank: BankSpec | None = None
     workload: str = ""

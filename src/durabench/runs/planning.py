@@ -13,11 +13,11 @@ from durabench.records.sizes import GIB, KIB, parse_duration, parse_size
 from durabench.records.verdicts import ALL_FAULTS, Fault
 from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.fitting import fitted
-from durabench.runs.plan import Plan, Ranks, SearchSettings, TimingSettings
+from durabench.runs.plan import Plan, RankLayout, SearchSettings, TimingSettings
 from durabench.runs.request import DEFAULT_BUDGET_S, Request
 from durabench.runs.sharing import as_seen_by
 from durabench.runs.strategies import measured_keeps, resolve_all
-from durabench.runs.targets import can_mount, find_directories, images_on
+from durabench.runs.targets import asked_or_scratch, can_mount, find_directories, images_on
 from durabench.runs.workloads import Workload, load_workload
 from durabench.storage.facts import warnings
 from durabench.storage.storage import Storage
@@ -86,8 +86,7 @@ def plan_crash(
         )
     searches = SearchSettings(faults, request.chosen_budget(), engine, seed)
     timeout_s = request.chosen_timeout_s()
-    (found,) = find_directories(request.directories or [str(scratch)], bool(request.directories))
-    directory = as_seen_by(team, found, ranks.total)
+    directory = as_seen_by(team, asked_or_scratch(request.directories, scratch), ranks.total)
     place = directory, tuple(images_on(directory, request.filesystems)) or (directory,)
     candidates = _candidates([place], [*named, *classes], bank, timeout_s, team)
     notes = tuple(warnings(directory.target) if directory.target.asked else ())
@@ -95,11 +94,11 @@ def plan_crash(
     return fitted(plan, team, may_shrink=False)
 
 
-def _ranks(request: Request, team: Team) -> Ranks:
+def _ranks(request: Request, team: Team) -> RankLayout:
     total = request.ranks or team.size
     if team.size not in (1, total):
         raise BadInputError(f"torchrun started {team.size} ranks, not {total}. Drop --ranks.")
-    return Ranks(total, team.rank, team.local_size if team.size > 1 else total)
+    return RankLayout(total, team.rank, team.local_size if team.size > 1 else total)
 
 
 def _bank(request: Request, workload: Workload, seed: int) -> BankSpec:
@@ -118,7 +117,7 @@ def _bank(request: Request, workload: Workload, seed: int) -> BankSpec:
     return bank_spec(workload.shape, size_bytes, seed)
 
 
-def _optional_s(workload: Workload, strategies: list[StrategySpec], ranks: Ranks) -> float:
+def _optional_s(workload: Workload, strategies: list[StrategySpec], ranks: RankLayout) -> float:
     """Return a search's time for optional states. Nothing is known of a user's class, so it gets more."""
     optional_s = workload.crash_budget * (_RANKS_SLOWDOWN if ranks.total > 1 else 1)
     if optional_s and any(strategy.users_own for strategy in strategies):
@@ -131,7 +130,7 @@ def _timing(
     workload: Workload,
     bank: BankSpec,
     strategies: list[StrategySpec],
-    ranks: Ranks,
+    ranks: RankLayout,
 ) -> TimingSettings:
     sustain_s = parse_duration(request.sustain) if request.sustain else 0
     sustained = {strategy.name for strategy in strategies} if sustain_s else set()
@@ -146,7 +145,7 @@ def _timing(
 
 
 def _run_places(
-    request: Request, workload: Workload, team: Team, ranks: Ranks
+    request: Request, workload: Workload, team: Team, ranks: RankLayout
 ) -> tuple[list[_Place], tuple[Note, ...]]:
     """An image is timed if it can be mounted. Otherwise it gets only power cuts, or says why not."""
     one_host = ranks.local == ranks.total

@@ -1,11 +1,14 @@
 """From the directories and ``--fs`` flags that the user typed, to storage."""
 
 import sys
+import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.names import quoted
+from durabench.records.targets import is_remote
 from durabench.storage.abilities import refused_calls
 from durabench.storage.directory import Directory
 from durabench.storage.facts import check_directory, describe_target
@@ -15,16 +18,12 @@ from durabench.storage.images import check_options
 from durabench.system.scratch.folders import clear_leftovers, scratch_folder
 
 
-def find_directories(texts: Sequence[str], asked: bool = True) -> list[Directory]:
-    """Check and describe each ``DIR`` or ``NAME=DIR``. With none, the working directory is taken.
-
-    ``asked`` is false if the user wants a verdict on a saver, and not on this storage.
-    """
+def find_directories(texts: Sequence[str]) -> list[Directory]:
+    """Check and describe each ``DIR`` or ``NAME=DIR``. With none, the working directory is taken."""
     directories: dict[str, Directory] = {}
     for text in texts or ["."]:
-        given_name, path = _name_and_path(text)
-        typed = str(path.absolute() if text == "." else path)
-        name = given_name or typed
+        path, names = typed_target(text)
+        name = names["name"]
         # This comes first, since what a killed run left may be all that makes the directory full.
         for line in clear_leftovers(path):
             print(line, file=sys.stderr)
@@ -36,10 +35,23 @@ def find_directories(texts: Sequence[str], asked: bool = True) -> list[Directory
             )
         with scratch_folder(path) as scratch:
             refused = refused_calls(scratch)
-        facts = {"asked": asked, "directory": typed if asked and not given_name else ""}
-        target = describe_target(path, name).model_copy(update=facts)
+        target = describe_target(path, name).model_copy(update=names)
         directories[name] = Directory(path.resolve(), target, refused)
     return list(directories.values())
+
+
+def asked_or_scratch(texts: Sequence[str], scratch: Path = Path()) -> Directory:
+    """Return the one directory that the user asked about, or else a place to judge a saver alone.
+
+    That place is ``scratch``, unless it is a mount whose own limits could decide the verdict.
+    """
+    if texts:
+        (asked,) = find_directories(texts)
+        return asked
+    if is_remote(describe_target(scratch, "")):
+        scratch = Path(tempfile.gettempdir())
+    (found,) = find_directories([str(scratch)])
+    return replace(found, target=found.target.model_copy(update={"asked": False, "directory": ""}))
 
 
 def images_on(directory: Directory, filesystems: Sequence[str]) -> list[Image]:
@@ -56,11 +68,13 @@ def can_mount(image: Image) -> bool:
     return True
 
 
-def _name_and_path(text: str) -> tuple[str, Path]:
-    """Split ``NAME=DIR``, unless the whole of it is a path."""
+def typed_target(text: str) -> tuple[Path, dict[str, str]]:
+    """Read ``DIR`` or ``NAME=DIR``. Return the path, and the fields of its ``Target`` that name it."""
     name, equals, rest = text.partition("=")
     if equals and name and rest and "/" not in name and not Path(text).exists():
-        return name, Path(rest).expanduser()
+        return Path(rest).expanduser(), {"name": name}
     if not text:
         raise BadInputError("A directory's name is empty. Give a path, or . for this directory.")
-    return "", Path(text).expanduser()
+    path = Path(text).expanduser()
+    shown = str(path.absolute() if text == "." else path)
+    return path, {"name": shown, "directory": shown}

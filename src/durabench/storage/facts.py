@@ -10,7 +10,7 @@ from durabench.records.schema import Note, Target
 from durabench.records.targets import (
     MEMORY_FILESYSTEMS,
     OVERLAY_FILESYSTEMS,
-    on_local_disk,
+    is_remote,
     option_without_flushes,
 )
 from durabench.storage.devices import block_devices, write_cache
@@ -85,7 +85,6 @@ def warnings(target: Target) -> list[Note]:
     """Return a note on each way in which this target differs from an ordinary disk."""
     options = set(target.mount_options.split(","))
     no_flushes = option_without_flushes(target.filesystem, target.mount_options)
-    overlay = target.filesystem in OVERLAY_FILESYSTEMS
     on_a_disk = "Name a directory on the disk that will hold the checkpoints."
     cases = [
         (
@@ -94,7 +93,7 @@ def warnings(target: Target) -> list[Note]:
             on_a_disk,
         ),
         (
-            overlay,
+            target.filesystem in OVERLAY_FILESYSTEMS,
             "is an overlay, as in a container: the disk under it is hidden, and its files go with it.",
             "Mount a volume from the real disk, and name a directory on that.",
         ),
@@ -121,7 +120,7 @@ def warnings(target: Target) -> list[Note]:
             "Mount it without sync to see what a flush costs.",
         ),
         (
-            not (on_local_disk(target) or target.volatile or overlay),
+            is_remote(target),
             f"is not known to be a local disk ({target.filesystem}). Another program or machine may "
             "answer a flush early, and serve a cold read from its own cache.",
             "Check how the server handles flushes, and try a bank larger than its memory.",

@@ -58,7 +58,7 @@ class Replacing(SmallSubject):
     def save(self, directory, data):
         path = directory / ("model.new" if "rename" in self.parts else "model")
         with path.open("wb", buffering=0) as file:
-            file.write(data)
+            assert file.write(data) == len(data)
             if "fsync" in self.parts:
                 os.fsync(file.fileno())
         if "rename" in self.parts:

@@ -249,7 +249,7 @@ def test_the_self_check_can_fail(tmp_path, monkeypatch, flush, reason):
 
 
 def test_a_disk_that_drops_flushes_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder._Disk, "flush", lambda self: None)
+    monkeypatch.setattr(recorder._LoggedDisk, "flush", lambda self: None)
     assert "drops cache flushes" in untested(findings(small(), "ext4", tmp_path))
 
 

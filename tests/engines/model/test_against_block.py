@@ -17,13 +17,13 @@ from durabench.records.verdicts import Verdict
 from durabench.snippets.recipes import PLACEMENTS
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
+from tests.engines.block.subjects import FILESYSTEMS
 from tests.engines.block.subjects import findings as block_findings
 from tests.engines.model.sequences import Sequence, shown, witness
 from tests.engines.model.subjects import findings
 from tests.support.searches import outcomes, verdict
 
 FULL = int(os.environ.get("DURABENCH_CROSS_CHECK", "0"))
-FILESYSTEMS = ("ext4", "xfs", "btrfs")
 OPTIONS = itertools.product(("", "+fsync"), ("", "+dirsync"), ("", "+async") if FULL else ("",))
 RECIPES = [placement + "".join(options) for options in OPTIONS for placement in PLACEMENTS]
 SAFE = ["durable", "rename+fsync+dirsync", "marker+fsync+dirsync"]

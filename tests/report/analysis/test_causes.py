@@ -2,18 +2,18 @@ import pytest
 
 from durabench.records.schema import Outcome
 from durabench.report.analysis.causes import likely_cause
-from tests.report.canned import OVERWRITING, cell, events, saves
+from tests.report.canned import DISK, OVERWRITING, cell, events, saves
 
 WRITE = ("open tmp", "write tmp")
 DURABLE = saves(*WRITE, "flush tmp", "close tmp", "rename tmp model", "flush .")
 NUMBERED = ("open s{n}", "write s{n}", "flush s{n}", "close s{n}")
 
 
-def explanation(trial, after, fault, verdict, **fields):
+def explanation(trial, after, fault, verdict, target=None, **fields):
     """The cause of a fault just after the last event with this label."""
     position = max((event.position for event in trial if event.label == after), default=None)
     fields = cell("x") | {"engine": "block", "position": position} | fields
-    cause = likely_cause(Outcome(**fields, fault=fault, verdict=verdict), trial)
+    cause = likely_cause(Outcome(**fields, fault=fault, verdict=verdict), trial, target)
     return cause and cause.explanation
 
 
@@ -118,3 +118,9 @@ def test_causes_that_need_no_calls():
     )
     assert explanation([], "", "none", "rolled-back", acked_step=12, loaded_step=11) is None
     assert explanation([], "", "kill", "lost") is None
+
+
+def test_a_flushed_rename_is_blamed_only_on_a_filesystem_without_a_journal():
+    crash = (DURABLE, "rename tmp -> model", "power-cut", "lost")
+    assert "no journal" in explanation(*crash, DISK.model_copy(update={"journal": False}))
+    assert explanation(*crash, DISK) is None

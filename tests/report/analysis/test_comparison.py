@@ -111,8 +111,8 @@ def test_a_new_cell_that_never_ran_does_not_pass(compared):
     assert found.unchecked == ["x on disk, kill: untested (new, and unknown)."]
 
 
-@pytest.mark.parametrize(("verdict", "status"), [("intact", 0), ("untested", 3)])
-def test_an_unknown_cell_on_a_new_target_does_not_pass(compared, verdict, status):
+@pytest.mark.parametrize(("verdict", "status"), [("intact", 0), ("untested", 3), ("lost", 1)])
+def test_an_unknown_or_unsafe_cell_on_a_new_target_does_not_pass(compared, verdict, status):
     old, xfs = [DISK, *crashed("x")], image("xfs")
     new = [*old, xfs, *search("x", "power-cut", [verdict], target=xfs)]
     assert check(compared(old, new), None, True).exit_status == status

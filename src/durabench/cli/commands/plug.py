@@ -45,7 +45,9 @@ def write(
 
 @command.command()
 def check(
-    directory: _Directory,
+    directory: Annotated[
+        str, typer.Argument(metavar="DIR", help="What plug write was given, as DIR or NAME=DIR.")
+    ],
     log: Annotated[Path, typer.Option(metavar="FILE", help="What plug write printed.")],
     strategy: Annotated[
         str | None, typer.Option(metavar="S", help="Needed if it was your own module:Class.")
@@ -53,6 +55,7 @@ def check(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a result file, for a report.")
     ] = None,
+    label: options.Label = "",
 ) -> None:
     """Judge DIR against the log.
 
@@ -64,7 +67,7 @@ def check(
     from durabench.report.sections.safety import plug_lines
     from durabench.report.wording import printable
 
-    result, folder = plug.check(directory, log, strategy, out)
+    result, folder = plug.check(directory, log, strategy, out, label)
     safety = assess([result])
     for line in plug_lines(safety):
         typer.echo(printable(line))

@@ -50,7 +50,7 @@ class DiskContents:
     indexed: bool = True
 
 
-class _Disk:
+class _LoggedDisk:
     """The file behind the loop device. It reads through an extent map, and logs every change."""
 
     def __init__(self, size_bytes: int, shared: "memoryview[int]") -> None:
@@ -132,7 +132,7 @@ def _serve(channel: Channel, size_bytes: int, shared: "memoryview[int]") -> None
     # The mounted filesystem needs this process to write its dirty pages back. If this process waited
     # for that write-back to free some memory, both would hang.
     set_process_option(_PR_SET_IO_FLUSHER, 1)
-    disk = _Disk(size_bytes, shared)
+    disk = _LoggedDisk(size_bytes, shared)
     connections: dict[int, fuse.Connection] = {}
     poller = select.poll()
     poller.register(channel, select.POLLIN)

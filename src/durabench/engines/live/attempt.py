@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from durabench.engines.timeline import Timeline
+from durabench.records.errors import BadInputError
 from durabench.records.schema import Action
 from durabench.subjects.subject import Progress, Subject
 from durabench.system.linux.cache import flush_tree
+from durabench.system.processes.children import ChildRaisedError
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.calls import FileCall
 from durabench.system.syscalls.interceptor import SyscallInterceptor, intercepted
@@ -75,7 +77,15 @@ class Attempt:
                 yield paused
 
     def poll(self, wait_s: float) -> PausedCall | None:
-        call = self.writer.poll(wait_s)
+        try:
+            call = self.writer.poll(wait_s)
+        except BadInputError as error:
+            # A program says so when its command fails, but here the fault may be what made it fail.
+            call, self.writer.finished, self.writer.failure = (
+                None,
+                True,
+                ChildRaisedError(str(error)),
+            )
         self.timeline.add_output(self.writer.output, len(self.passed))
         if call is None:
             return None

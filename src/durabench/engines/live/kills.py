@@ -9,6 +9,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from durabench.engines.engine import PlannedState, Recording
@@ -21,6 +22,8 @@ from durabench.subjects.subject import Subject
 #: A kill before each of these is required. So is one at each step's first call, which follows an
 #: acknowledgement.
 _REQUIRED_ACTIONS = ("flush", "rename", "link", "mkdir", "delete")
+#: A kill just after each of these is required too, since they may leave a file empty.
+_EMPTYING = ("open", "resize")
 _KILLS_IN_WRITES = 2
 #: Kills in mid-write fall within this part of a save, clear of its two ends.
 _EARLIEST_SHARE, _LATEST_SHARE = 0.05, 0.85
@@ -35,6 +38,7 @@ def every_kill(subject: Subject, scratch: Path, seed: int) -> Recording:
     calls = within_saves(rehearsal.passed)
     required = {paused.id for paused in calls if paused.call.action in _REQUIRED_ACTIONS}
     required |= {paused.id for paused in first_of_each_step(calls)}
+    required |= {after.id for before, after in pairwise(calls) if before.call.action in _EMPTYING}
 
     def kill(strikes: list[Strike], required: bool) -> PlannedState:
         return PlannedState(partial(_killed, subject, scratch, strikes), required)

@@ -49,7 +49,7 @@ class ModelEngine:
             storage.fresh(_DIRECTORIES_ON_DISK * subject.room_bytes) as scratch,
             recorded(subject, scratch) as run,
         ):
-            yield from examine(iter([_Trial(run, subject, fault, seed).recording]))
+            yield from examine(iter([_ModelledStates(run, subject, fault, seed).recording]))
 
     def rebuild(
         self, outcome: Outcome, recordings: Path, scratch: Path
@@ -57,7 +57,7 @@ class ModelEngine:
         return replay.rebuilt(outcome, recordings, scratch)
 
 
-class _Trial:
+class _ModelledStates:
     """The crash states of one recorded run under one fault."""
 
     def __init__(self, run: RecordedRun, subject: Subject, fault: Fault, seed: int) -> None:

@@ -47,7 +47,7 @@ class Watch:
 
 
 @dataclass(frozen=True)
-class _File:
+class _TouchedFile:
     """A file or directory of the trace, as it was just before a call on it."""
 
     node: int
@@ -94,7 +94,7 @@ class Observer:
             reason = f"{error.args[0]!r} was made by no call that it knows"
             return Watch(lambda _: unmodelled(reason))
 
-    def _file(self, call: StoppedCall, changing: bool = True) -> _File | None:
+    def _file(self, call: StoppedCall, changing: bool = True) -> _TouchedFile | None:
         """Return the file that the call works on, or ``None`` if it is not part of the trace.
 
         If the call is ``changing`` a file outside the root, that file is marked as unflushed.
@@ -109,7 +109,7 @@ class Observer:
         real = real if status.st_nlink else real.removesuffix(" (deleted)")
         node = builder.by_inode.get(inode(status))
         if node is not None and (builder.inside(real) or builder.has_name(node)):
-            return _File(node, path, builder.label(real), status)
+            return _TouchedFile(node, path, builder.label(real), status)
         if builder.inside(real):
             raise _UnknownFileError(builder.label(real))
         if changing:
@@ -320,7 +320,7 @@ class Observer:
             self._builder.flushed_outside[inode(status)] = False
 
     def _add_write(
-        self, call: StoppedCall, file: _File, offset_bytes: int, size_bytes: int
+        self, call: StoppedCall, file: _TouchedFile, offset_bytes: int, size_bytes: int
     ) -> None:
         write = self._builder.read_back(file.node, file.path, offset_bytes, size_bytes)
         name = "clone" if call.syscall.family == "clone" else call.name

@@ -22,7 +22,7 @@ from durabench.records.verdicts import Fault
 from durabench.system.scratch.folders import remove_tree
 
 
-class _Locator(BaseModel):
+class _StateLocator(BaseModel):
     """Names one crash state of a kept recording. An outcome stores it as ``replay``."""
 
     recording: str
@@ -30,7 +30,7 @@ class _Locator(BaseModel):
 
 
 def locator(name: str, state: ModelledState) -> dict[str, JsonValue]:
-    return _Locator(recording=name, state=state).model_dump(mode="json")
+    return _StateLocator(recording=name, state=state).model_dump(mode="json")
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def rebuilt(outcome: Outcome, recordings: Path, scratch: Path) -> Iterator[Rebui
 def _rebuild(stored: dict[str, Any], fault: Fault, recordings: Path, root: Path) -> list[str]:
     name = str(stored.get("recording"))
     try:
-        state = _Locator.model_validate(stored).state
+        state = _StateLocator.model_validate(stored).state
         with recording.opened(recordings, name) as (trace, data):
             history = History(trace)
             if not trace.start <= state.cut <= len(trace.steps):

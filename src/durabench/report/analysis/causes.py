@@ -7,7 +7,7 @@ rule applies, the report gives no cause, since a wrong guess would send the user
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from durabench.records.schema import Event, Outcome
+from durabench.records.schema import Event, Outcome, Target
 from durabench.records.targets import option_without_flushes
 from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 from durabench.report.analysis.event_index import EventIndex
@@ -38,7 +38,7 @@ class _CrashFacts:
     """What the rules know about one unsafe crash state and its trial."""
 
     outcome: Outcome
-    mount_options: str
+    target: Target
     at_fault: UnflushedState
     #: The state at the end of the trial, had there been no fault.
     at_end: UnflushedState
@@ -71,7 +71,7 @@ class _CrashFacts:
 
 
 def likely_cause(
-    outcome: Outcome, events: Sequence[Event], mount_options: str = ""
+    outcome: Outcome, events: Sequence[Event], target: Target | None = None
 ) -> Cause | None:
     """Return the cause that the first applicable rule gives. ``events`` are the whole trial's."""
     if not outcome.verdict.unsafe:
@@ -83,22 +83,23 @@ def likely_cause(
             "The save hid the error and reported success.",
             "Let the error reach the caller, and keep the old checkpoint until the new one is whole.",
         )
-    crash = _crash_facts(outcome, events, mount_options)
+    crash = _crash_facts(outcome, events, target or Target(name="", filesystem=outcome.filesystem))
     rules = (
         _leftovers,
         _overwritten_in_place,
         _deleted_early,
         _renamed_early,
         _acknowledged_early,
-        # On a mount that drops flushes any file may be incomplete, so this goes before the next rule.
+        # On a mount that drops flushes any file may be incomplete, so this goes before the later rules.
         _flushes_disabled,
+        _no_journal,
         _incomplete_newest,
         _counted_on_early,
     )
     return next(filter(None, (rule(crash) for rule in rules)), None)
 
 
-def _crash_facts(outcome: Outcome, events: Sequence[Event], mount_options: str) -> _CrashFacts:
+def _crash_facts(outcome: Outcome, events: Sequence[Event], target: Target) -> _CrashFacts:
     count = EventIndex(events).events_before(outcome)
     if outcome.fault is Fault.IO_ERROR and count and events[count - 1].action == "flush":
         count -= 1  # This flush is the call that was made to fail, so it flushed nothing.
@@ -107,7 +108,7 @@ def _crash_facts(outcome: Outcome, events: Sequence[Event], mount_options: str) 
     written = {event.paths[0] for event in events if event.action == "write" and event.paths}
     return _CrashFacts(
         outcome,
-        mount_options,
+        target,
         at_fault=unflushed_after(events[:count]),
         at_end=unflushed_after(events),
         half_written={name for name, action in next_action.items() if action == "write"},
@@ -224,13 +225,25 @@ def _acknowledged_early(crash: _CrashFacts) -> Cause | None:
 
 
 def _flushes_disabled(crash: _CrashFacts) -> Cause | None:
-    option = option_without_flushes(crash.outcome.filesystem, crash.mount_options)
+    option = option_without_flushes(crash.outcome.filesystem, crash.target.mount_options)
     # The model takes no notice of mount options, so they cannot explain what it finds.
     if not (option and crash.power_cut) or crash.outcome.engine is EngineName.MODEL:
         return None
     return Cause(
         f"The filesystem is mounted with {option}, so fsync does not empty the drive's cache.",
         f"Mount it without {option}.",
+    )
+
+
+def _no_journal(crash: _CrashFacts) -> Cause | None:
+    renamed = [name for name, new in crash.at_fault.unflushed_names.items() if new.by_rename]
+    on_image = crash.outcome.engine is EngineName.BLOCK
+    if not (crash.target.journal is False and on_image and renamed and crash.nothing_whole):
+        return None
+    return Cause(
+        f"The filesystem has no journal, so a cut during the rename over {renamed[-1]} can lose both "
+        "the old file and the new.",
+        "Use a filesystem with a journal, or give each checkpoint a name of its own, as Saver does.",
     )
 
 

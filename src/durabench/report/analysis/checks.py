@@ -83,7 +83,9 @@ def _check_verdicts(comparison: Comparison, found: RegressionCheck) -> None:
         elif direction in (Direction.NO_LONGER_TESTED, Direction.NEW_AND_UNKNOWN):
             found.unchecked.append(_moved(change.new, direction))
     for cell in comparison.cells_on_added_targets:
-        if cell.level is Level.UNKNOWN:
+        if cell.level is Level.UNSAFE:
+            found.regressions.append(_moved(cell, Direction.NEW_AND_UNSAFE))
+        elif cell.level is Level.UNKNOWN:
             found.unchecked.append(_moved(cell, Direction.NEW_AND_UNKNOWN))
     found.regressions.extend(comparison.no_longer_durable)
     if not any(change.new.verdict.tested for change in changes):

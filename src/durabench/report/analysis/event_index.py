@@ -14,7 +14,7 @@ class EventIndex:
         # The running maximum keeps the positions sorted, even if the events' own are not.
         self._positions = list(itertools.accumulate((event.position for event in events), max))
         self._events_through_ack = {
-            event.label: count for count, event in enumerate(events, 1) if event.kind == "ack"
+            event.step: count for count, event in enumerate(events, 1) if event.kind == "ack"
         }
 
     def events_before(self, outcome: Outcome) -> int:
@@ -36,4 +36,4 @@ class EventIndex:
 
     def _through_ack_of(self, step: int) -> int:
         """Count the events up to and including a step's acknowledgement, or return 0 if it has none."""
-        return self._events_through_ack.get(f"step {step}", 0)
+        return self._events_through_ack.get(step, 0)

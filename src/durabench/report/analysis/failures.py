@@ -32,7 +32,7 @@ class Failure:
     def replayable(self) -> bool:
         """Whether ``durabench replay`` can rebuild the state."""
         # Recordings are kept beside a result file, but not beside pytest-benchmark's JSON.
-        return self.outcome.replay is not None and self.search.source.path.suffix != ".json"
+        return self.outcome.replay is not None and self.search.file.path.suffix != ".json"
 
 
 def failures(cell: CellResult) -> list[Failure]:
@@ -71,13 +71,13 @@ def _example(search: SearchResult, verdict: Verdict) -> Failure:
     """Choose a state with this verdict, preferring one that can be replayed and has a known cause."""
     states = [outcome for outcome in search.outcomes if outcome.verdict is verdict]
     states = [outcome for outcome in states if outcome.replay is not None] or states
-    for control in search.source.failed_controls:
+    for control in search.file.failed_controls:
         # A strategy that fails in this way with no fault at all is not failing because of the fault.
         if Row.of(control) == Row.of(states[0]) and control.verdict is verdict:
             return Failure(search, states[0], likely_cause(control, []))
     for outcome in states[:: max(1, len(states) // _STATES_TO_EXAMINE)]:
         trial = search.trials.get(outcome.trial)
         events = trial.events if trial else []
-        if cause := likely_cause(outcome, events, search.target.mount_options):
+        if cause := likely_cause(outcome, events, search.target):
             return Failure(search, outcome, cause)
     return Failure(search, states[0], None)

@@ -68,7 +68,9 @@ def _why_none_is_safe(group: TimingGroup, results: Results) -> str:
     if why := why_not_durable(results.targets[group.target]):
         return why
     if all(results.safety.level_of(timings.row) is Level.UNSAFE for timings in group.strategies):
-        return "Every strategy timed here can lose data. Try --strategy durable."
+        # Without a journal, a rename over the old file can lose both versions.
+        safer = "saver" if results.targets[group.target].journal is False else "durable"
+        return f"Every strategy timed here can lose data. Try --strategy {safer}."
     if not all(file.complete for file in results.sources if group.target in file.targets):
         return "The run was cut short, so no strategy is known to be safe."
     return "No strategy was shown to be safe under all three faults: see what was not tested."

@@ -59,7 +59,7 @@ def replay_command(failure: Failure) -> str:
     """Return the shell command that rebuilds the failure's crash state, or nothing if none can."""
     if not failure.replayable:
         return ""
-    path = str(failure.search.source.path)
+    path = str(failure.search.file.path)
     if path.startswith("-"):
         path = f"./{path}"  # Otherwise it would be read as a flag.
     state_id = failure.outcome.id.encode(errors="backslashreplace").decode()

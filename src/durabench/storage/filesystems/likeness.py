@@ -41,7 +41,7 @@ def like_target(directory: Path, target: Target) -> FilesystemSpec:
     if target.filesystem not in FILESYSTEMS:
         raise UntestableError(
             f"No image can be made of {target.filesystem}.",
-            f"To cut the power under a real filesystem, add --fs with one of {names}.",
+            f"--fs with one of {names} would test the saver on a real filesystem, but not this one.",
         )
     plain = FilesystemSpec(target.filesystem)
     check_mountable(plain)
