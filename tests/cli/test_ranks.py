@@ -46,7 +46,8 @@ def test_two_torchrun_nodes_give_one_result(tmp_path, directories):
     with two_nodes(tmp_path, directories, *arguments) as nodes:
         statuses = [node.wait(250) for node in nodes]
     assert records(out, End)[0].status == "complete", (tmp_path / "0.log").read_text()
-    assert statuses == [1, 0], "two states are too few, and torchrun turns status 3 into 1"
+    # Where dcp runs it is unsafe, which is a finding. Elsewhere the result is unknown.
+    assert statuses == ([0, 0] if shared else [1, 0]), "torchrun turns status 3 into 1"
     timed = {(t.strategy, t.ranks, t.size_bytes) for t in records(out, Timing)}
     assert timed == {(name, 2, 2 * MIB) for name in ["durable", "dcp"][: 1 + shared]}
     assert {baseline.ranks for baseline in records(out, Baseline)} == {2}
