@@ -143,3 +143,9 @@ def test_a_class_that_keeps_five_is_timed_with_its_deletion(tmp_path):
     assert re.search(r"(\d+)\.?\d* MiB of disk", done.stderr)[1] == "54"
     full_size = [size for size in map(int, (tmp_path / "log").read_text().split()) if size > 2**22]
     assert len(full_size) == 1
+
+
+def test_bad_input_leaves_no_earlier_runs_junit_to_be_taken_for_this_ones(tmp_path):
+    (tmp_path / "r.xml").write_text('<testsuites errors="0"/>')
+    assert crash(tmp_path, "nonsense", "--junit", "r.xml").returncode == 2
+    assert ElementTree.parse(tmp_path / "r.xml").getroot().get("errors") == "1"

@@ -278,3 +278,28 @@ def test_a_check_takes_the_name_and_label_that_a_run_had(written):
     assert checked(f"nvme={directory}", log, "--label", "Vendor A")[0] == 0
     (file,) = load_results([log.with_name("checked.jsonl")]).sources
     assert (file.label, [target.name for target in file.targets.values()]) == ("Vendor A", ["nvme"])
+
+
+@pytest.mark.parametrize("strategy", ["durable", "rename+fsync+dirsync"])
+def test_a_directory_that_is_taken_away_cleanly_is_no_outage_and_no_loss(tmp_path, strategy):
+    """As after a lazy unmount, the path is still there, and leads to an empty directory."""
+    directory, log = tmp_path / "drive", tmp_path / "log"
+    directory.mkdir()
+    command = [*commands.DURABENCH, "plug", "write", directory, "--strategy", strategy]
+    with subprocess.Popen(
+        [*command, "--size", "64KiB"], stdout=subprocess.PIPE, bufsize=0
+    ) as writer:
+        lines = [writer.stdout.readline() for _ in range(4)]
+        directory.rename(tmp_path / "away")
+        directory.mkdir()
+        log.write_bytes(b"".join(lines) + writer.communicate(timeout=60)[0])
+    assert (writer.returncode, log.read_bytes().splitlines()[-1]) == (2, b"end failed")
+    shutil.rmtree(directory)
+    (tmp_path / "away").rename(directory)
+    assert checked(directory, log) == MISSED
+
+
+def test_a_check_of_the_wrong_directory_blames_no_power_cut(written, tmp_path):
+    _, log = written
+    as_after_a_cut(log)
+    assert checked(tmp_path, log) == (1, "none", "lost")

@@ -11,7 +11,7 @@ from durabench.engines.table import ENGINES
 from durabench.records.cells import Level
 from durabench.records.results import ResultFile
 from durabench.records.safety import assess
-from durabench.records.schema import End, Run
+from durabench.records.schema import End, Run, StrategyFacts
 from durabench.records.sizes import KIB
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.subjects.program import Program
@@ -48,7 +48,12 @@ def searched(engine, fault, subject, storage, budget=None, **more):
 
 
 def level(found, storage):
-    run = Run(command="crash", started_at="", wanted=[])
+    run = Run(
+        command="crash",
+        started_at="",
+        wanted=[],
+        strategies=[StrategyFacts(name="s", format="", proven=True)],
+    )
     records = [run, storage.target, *found, End(status="complete", elapsed_s=0)]
     return assess([ResultFile.of(records)]).level
 

@@ -16,6 +16,9 @@ from durabench.records.verdicts import ALL_FAULTS, Fault, Verdict
 from durabench.report.analysis.recommendations import recommend
 from durabench.report.load.results import load_results
 from durabench.report.render.junit import junit_xml
+from durabench.storage.directory import Directory
+from durabench.storage.filesystems import FilesystemSpec
+from durabench.storage.image import Image
 from tests.report.canned import DISK, MEMORY, control, image, search, timings, write
 
 NO_JOURNAL = DISK.model_copy(update={"journal": False})
@@ -192,3 +195,30 @@ def test_a_verdict_on_the_saver_alone_never_settles_a_question_about_storage(tmp
 def test_an_unfinished_file_needs_a_loader_that_verifies_it(tmp_path, verifies, expected):
     facts = {"exposes_unfinished_files": True, "loader_verifies": verifies}
     assert level(power_cuts(tmp_path / "a.jsonl", DISK, "block", **facts)) is expected
+
+
+def test_a_later_run_settles_a_search_that_could_not_be_made(tmp_path):
+    untested = result(tmp_path / "a.jsonl", DISK, {"power-cut": Made("model", [Verdict.UNTESTED])})
+    assert level(untested) is Level.UNKNOWN
+    assert level(untested, power_cuts(tmp_path / "b.jsonl", DISK, "block")) is Level.SAFE
+
+
+@pytest.mark.parametrize(("proven", "expected"), [(True, Level.SAFE), (False, Level.UNKNOWN)])
+def test_one_real_cut_clears_only_code_that_is_already_proven(tmp_path, proven, expected):
+    assert level(power_cuts(tmp_path / "a.jsonl", DISK, "plug", proven=proven)) is expected
+
+
+def test_an_image_is_no_more_durable_than_the_directory_that_was_asked_about(tmp_path):
+    def on(host):
+        target = Image.on(Directory(tmp_path, host), FilesystemSpec("ext4")).target
+        return level(power_cuts(tmp_path / "a.jsonl", target, "block"))
+
+    assert [on(host) for host in (NO_BARRIERS, MEMORY, ELSEWHERE[0])] == [Level.UNKNOWN] * 3
+    assert on(DISK) is on(MEMORY.model_copy(update={"asked": False})) is Level.SAFE
+
+
+@pytest.mark.parametrize(("target", "status"), [(DISK, 0), (MEMORY, 3), (ELSEWHERE[0], 3)])
+def test_a_finding_of_run_does_not_hide_a_target_that_is_out_of_reach(tmp_path, target, status):
+    finding = search("overwrite", "kill", ["lost"], target=target)
+    path = power_cuts(tmp_path / "a.jsonl", target, "model", more=finding)
+    assert load_results([path]).safety.run_status == status

@@ -42,6 +42,9 @@ def test_a_state_with_no_files_never_passes(judge):
 
 
 def test_a_verdict_is_reused_only_for_the_same_files_under_the_same_promise(judge, tmp_path):
-    states = [(b"a", b"ack 0\n"), (b"a", b"ack 0\n"), (b"a", b"ack 1\n"), (None, b""), (None, b"")]
+    states = [(b"a", b"ack 0\n"), (b"a", b"ack 1\n"), (b"b", b"ack 0\n"), (None, b"ack 0\n")]
+    judge.verdict_on(CrashState(tmp_path, b"ack 0\n", digest=b"a"))
+    judge.verdict_on(CrashState(tmp_path, b"ack 0\n"))
+    (tmp_path / "model").unlink()
     found = [judge.verdict_on(CrashState(tmp_path, out, digest=d)).verdict for d, out in states]
-    assert (found, judge.loads) == ([INTACT, INTACT, ROLLED_BACK, INTACT, INTACT], 4)
+    assert found == [INTACT, Verdict.LOST, Verdict.LOST, Verdict.LOST]

@@ -292,3 +292,21 @@ class KeepsFive(Sound):
 
     def load(self):
         return torch.load(max(self.directory.glob("*.pt")))
+
+
+class PointsAtUnflushedNames(Sound):
+    """Its pointer can survive a power cut that the names of its many shards do not."""
+
+    SHARDS = 16
+
+    def save(self, state, step):
+        names = sorted(state)
+        for shard in range(self.SHARDS):
+            part = {name: state[name] for name in names[shard :: self.SHARDS]}
+            write_flushed(part, self.directory / f"{step}-{shard}.pt")
+        write_safely(step, self.directory / "latest")
+
+    def load(self):
+        step = torch.load(self.directory / "latest")
+        parts = (torch.load(self.directory / f"{step}-{shard}.pt") for shard in range(self.SHARDS))
+        return {name: tensor for part in parts for name, tensor in part.items()}

@@ -60,17 +60,13 @@ def judge_and_exit(
     check_result_path(path)
     if junit:
         check_outputs([junit], [path])
-    interrupted = False
     try:
         with planned() as plan:
             carry_out(plan, path, dry_run)
-    except KeyboardInterrupt:
-        interrupted = True
-        raise
     finally:
         # A CI server that finds no file, or an earlier run's, would not learn that this one broke off.
-        recorded = path.exists() and path.stat().st_size > 0
-        if junit and (recorded or interrupted):
+        if junit and not dry_run:
+            recorded = path.exists() and path.stat().st_size > 0
             write_outputs({junit: junit_xml(load_results([path]) if recorded else Results([]))})
     raise typer.Exit(conclude(path))
 

@@ -66,16 +66,17 @@ def write(
         origin=origin_of(folder, target),
     )
     os.write(output, heading.line())
-    ending = Ending.STOPPED
+    ending, opened = Ending.STOPPED, os.open(folder.parent, os.O_RDONLY)
     try:
         if subject.write_until_cut(folder, output, steps):
             ending = Ending.FINISHED
     except ChildError as error:
-        ending = Ending.STORAGE_DOWN if storage_is_down(folder) else Ending.FAILED
+        ending = Ending.STORAGE_DOWN if storage_is_down(opened) else Ending.FAILED
         if ending is Ending.FAILED:
             raise _failed_save(error, folder, subject.acknowledged) from None
         tell("The storage has gone down. Once it is back, run durabench plug check.")
     finally:
+        os.close(opened)
         with suppress(OSError):
             if ending is Ending.STOPPED:
                 stop_mark(folder).touch()

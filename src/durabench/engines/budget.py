@@ -7,12 +7,10 @@ for both kinds, and a search that it stops among the required states is not know
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 #: With no limit from the user, even required states are tried only for this long.
 _LONGEST_DEFAULT_S = 600.0
-#: By default, optional states end once the loader has run this often, unless that took very little time.
-_USUAL_LOADS, _SHORTEST_DEFAULT_S = 80, 5.0
 #: Recording may use up a short time limit, so each recording gets this many required states regardless.
 _FEWEST_STATES = 3
 
@@ -23,23 +21,43 @@ class Budget:
 
     states: float = math.inf
     seconds: float = math.inf
-    #: The limits on optional states alone. After a failure they hold for required states too, since
-    #: no further state can make the subject safe.
+    #: The time for optional states, which the required ones do not use up. After a failure it also
+    #: bounds the required states that are left, since no further state can make the subject safe.
     optional_s: float = math.inf
-    optional_loads: float = math.inf
 
     @classmethod
     def by_default(cls, optional_s: float) -> "Budget":
-        return cls(math.inf, max(_LONGEST_DEFAULT_S, optional_s), optional_s, _USUAL_LOADS)
+        return cls(math.inf, max(_LONGEST_DEFAULT_S, optional_s), optional_s)
+
+    @property
+    def is_default(self) -> bool:
+        return self.optional_s < math.inf
 
 
 @dataclass(frozen=True)
 class Share:
-    """The part of what is left of a budget that one recording may spend, when others are to follow."""
+    """The parts of what is left of a budget that one recording's two kinds of state may spend."""
 
-    #: This is 1 unless a later recording has required states too.
     required: float = 1.0
     optional: float = 1.0
+    #: A default budget also ends the optional states after so many, for a plan that has very many.
+    usual_states: float = math.inf
+
+    @property
+    def more_required_follow(self) -> bool:
+        """Whether a later recording has required states, for which this one leaves some budget."""
+        return self.required < 1
+
+
+@dataclass(frozen=True)
+class _Spent:
+    """What a search has used so far."""
+
+    states: int = 0
+    seconds: float = 0
+    #: The part of those that went to states which a pass did not need.
+    optional_states: int = 0
+    optional_s: float = 0
 
 
 class Allowance:
@@ -49,18 +67,29 @@ class Allowance:
         self._budget = budget
         self._started_s = time.monotonic()
         self._share = Share()
-        #: The states that had been tried, and the time that had passed, when this recording began.
-        self._before, self._before_s = 0, 0.0
-        self._loads, self._failed = 0, False
-        self.tried = 0
+        #: What has been spent, and what had been when the present recording began.
+        self._spent = self._before = _Spent()
+        self._failed = False
+
+    @property
+    def tried(self) -> int:
+        return self._spent.states
 
     def begin_recording(self, share: Share) -> None:
-        self._share, self._before, self._before_s = share, self.tried, self._elapsed_s()
+        self._spent = replace(self._spent, seconds=time.monotonic() - self._started_s)
+        self._share, self._before = share, self._spent
 
-    def spend(self, loads: int, failed: bool) -> None:
-        """Count one more state. ``loads`` is how often the loader has run in the whole search."""
-        self.tried += 1
-        self._loads, self._failed = loads, self._failed or failed
+    def spend(self, required: bool, failed: bool) -> None:
+        """Count the state that has just been judged, and the time that it took."""
+        last, now_s = self._spent, time.monotonic() - self._started_s
+        self._spent = replace(last, states=last.states + 1, seconds=now_s)
+        if self._failed or not required:
+            self._spent = replace(
+                self._spent,
+                optional_states=last.optional_states + 1,
+                optional_s=last.optional_s + now_s - last.seconds,
+            )
+        self._failed |= failed
 
     def allows_more(self) -> bool:
         """Whether a further recording, all of whose states are optional, could have any tried."""
@@ -69,24 +98,20 @@ class Allowance:
 
     def allows(self, required: bool) -> bool:
         """Whether another state of this kind may be tried."""
-        budget = self._budget
-        if self.tried - self._before >= (budget.states - self._before) * self._part(required):
+        budget, spent, before = self._budget, self._spent, self._before
+        part = self._share.required if required else self._share.optional
+
+        def within(limit: float, used: float, used_before: float) -> bool:
+            return used - used_before < (limit - used_before) * part
+
+        if not within(budget.states, spent.states, before.states):
             return False
-        if required and self.tried - self._before < _FEWEST_STATES:
+        if required and spent.states - before.states < _FEWEST_STATES:
             return True
-        if self._past(budget.seconds, required):
+        if not within(budget.seconds, spent.seconds, before.seconds):
             return False
         if required and not self._failed:
             return True
-        usual = self._loads >= budget.optional_loads and self._elapsed_s() > _SHORTEST_DEFAULT_S
-        return not (usual or self._past(budget.optional_s, required))
-
-    def _past(self, limit_s: float, required: bool) -> bool:
-        left_s = limit_s - self._before_s
-        return self._elapsed_s() >= self._before_s + left_s * self._part(required)
-
-    def _part(self, required: bool) -> float:
-        return self._share.required if required else self._share.optional
-
-    def _elapsed_s(self) -> float:
-        return time.monotonic() - self._started_s
+        if budget.is_default and spent.optional_states >= self._share.usual_states:
+            return False
+        return within(budget.optional_s, spent.optional_s, before.optional_s)

@@ -96,7 +96,7 @@ class _SearchLoop:
         for recording in recordings:
             yield from self._trial(recording)
             # Making another recording takes time, which is wasted if none of its states can be tried.
-            if recording.share.required == 1 and not self._allowance.allows_more():
+            if not (recording.share.more_required_follow or self._allowance.allows_more()):
                 break
         if self._archive.failure:
             yield self._archive.failure
@@ -115,7 +115,7 @@ class _SearchLoop:
             if not allowance.allows(state.required):
                 break
             outcome = self._outcome(state, trial_id)
-            allowance.spend(self._judge.loads, failed=outcome.verdict.unsafe)
+            allowance.spend(state.required, failed=outcome.verdict.unsafe)
             yield StatesTried(
                 allowance.tried, int(min(before + recording.planned, planned.budget.states))
             )

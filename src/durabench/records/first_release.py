@@ -85,6 +85,7 @@ def _target(target: Target, targets: dict[str, Target], notes: list[str]) -> Tar
     host = targets.get(target.name.partition(" image on ")[2]) if target.image else None
     if host:
         facts["host_filesystem"] = host.filesystem
+        facts["host_mount_options"] = host.mount_options
     if (host or target).name.startswith(("/", "./", "../")):
         facts["directory"] = (host or target).name
     if target.filesystem in MEMORY_FILESYSTEMS:

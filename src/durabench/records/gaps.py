@@ -23,12 +23,12 @@ def gaps_of(
     """Return the cell's gaps. ``elsewhere`` holds the same code and fault on the other targets."""
     if cell.verdict.unsafe:
         return []
-    if not cell.verdict.tested:
-        gaps = [gap for search in cell.searches for gap in _untested(search, cell)]
-        return list(dict.fromkeys(gaps))
     # A real cut is a single crash state. It vouches for the storage, and cannot replace a search.
     real_cuts = [search for search in cell.searches if search.engine is EngineName.PLUG]
-    storage_proved = any(Reason.CUT_NOT_CONFIRMED not in cut.reasons for cut in real_cuts)
+    storage_proved = any(
+        cut.verdict is Verdict.INTACT and Reason.CUT_NOT_CONFIRMED not in cut.reasons
+        for cut in real_cuts
+    )
     by_run: dict[ResultFile, list[SearchResult]] = defaultdict(list)
     for search in [search for search in cell.searches if search not in real_cuts] or real_cuts:
         by_run[search.file].append(search)
@@ -37,12 +37,12 @@ def gaps_of(
     return list(dict.fromkeys([*fewest, *_contradicted(cell, elsewhere, targets)]))
 
 
-def _untested(search: SearchResult, cell: CellResult) -> Iterator[Gap]:
+def _untested(search: SearchResult, run: list[SearchResult]) -> Iterator[Gap]:
     for outcome in search.outcomes:
         if outcome.verdict.tested:
             continue
         message = outcome.detail or "No reason was recorded."
-        passed = [other.engine for other in cell.searches if other.verdict is Verdict.INTACT]
+        passed = [other.engine for other in run if other.verdict is Verdict.INTACT]
         if outcome.reason is Reason.NO_SECOND_OPINION and passed:
             yield Gap(
                 f"The model could not check the {passed[0]} engine's pass. {message} "
@@ -58,7 +58,10 @@ def _untested(search: SearchResult, cell: CellResult) -> Iterator[Gap]:
 
 
 def _in_one_run(searches: list[SearchResult], storage_proved: bool) -> Iterator[Gap]:
-    """Yield the gaps that one run leaves in a cell, all of whose states were intact."""
+    """Yield the gaps that one run leaves in a cell that showed no loss."""
+    if untested := [gap for search in searches for gap in _untested(search, searches)]:
+        yield from untested
+        return
     stand_ins = [_stand_in(search, storage_proved) for search in searches]
     if all(stand_ins):
         yield from filter(None, stand_ins[:1])
@@ -125,8 +128,15 @@ def _doubtful_passes(search: SearchResult) -> Iterator[Gap]:
         message = f"The model did not check the {search.engine} engine's pass."
         yield Gap(message, search_command(search))
     strategy = search.strategy
+    power_cut = search.outcomes[0].fault is Fault.POWER_CUT
+    if power_cut and search.engine is EngineName.PLUG and not strategy.proven:
+        yield Gap(
+            "The checkpoint came back, but one cut is too few to show that this code is safe. Merge "
+            "this result with a search of its crash states.",
+            search_command(search, repeat_real_cut=False),
+        )
     unchecked = strategy.exposes_unfinished_files and not strategy.loader_verifies
-    if unchecked and search.outcomes[0].fault is Fault.POWER_CUT:
+    if unchecked and power_cut:
         yield Gap(
             "A hole in its newest file would load unnoticed. Use marker, or --format numpy.",
             search_command(search, "--engine", EngineName.MODEL, on_image=False),

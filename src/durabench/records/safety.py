@@ -14,7 +14,7 @@ from durabench.records.cells import CellResult, Gap, Level, Row, grouped
 from durabench.records.gaps import gaps_of
 from durabench.records.results import ResultFile
 from durabench.records.settling import cell_command
-from durabench.records.targets import recovers_alike
+from durabench.records.targets import is_remote, recovers_alike, why_not_durable
 from durabench.records.verdicts import ALL_FAULTS, EngineName, Fault
 
 
@@ -56,16 +56,26 @@ class Safety:
         return _worst([*(cell.level for cell in self.cells), *unfinished])
 
     @property
-    def status_of_survey(self) -> int:
+    def run_status(self) -> int:
         """The exit status of ``run``, for which an unsafe strategy is a finding and no failure.
 
-        It is still that of an unknown if an image that was asked for could not be tested at all.
+        A finding does not hide a target about which nothing could be shown: an image that could not be
+        tested at all, or a network, FUSE or memory target on which no simulated power cut counts.
         """
         if self.level is not Level.UNSAFE:
             return self.level.exit_status
         tested = {cell.row.target for cell in self.cells if cell.verdict.tested}
-        missed = any(target.image and name not in tested for name, target in self.targets.items())
-        return (Level.UNKNOWN if missed else Level.SAFE).exit_status
+        in_doubt = {
+            cell.row.target
+            for cell in self.cells
+            if cell.fault is Fault.POWER_CUT and cell.level is Level.UNKNOWN
+        }
+        out_of_reach = any(
+            (target.image and name not in tested)
+            or (name in in_doubt and (is_remote(target) or why_not_durable(target)))
+            for name, target in self.targets.items()
+        )
+        return (Level.UNKNOWN if out_of_reach else Level.SAFE).exit_status
 
     def level_of(self, row: Row) -> Level:
         """Whether a strategy is safe on a target under every fault, asked for or not."""
@@ -82,10 +92,6 @@ class Safety:
             return self._with_other_controls(cell)
         if fault is Fault.POWER_CUT and (row, fault) not in self._cells:
             cell = self._from_like_images(cell)
-        engines = {search.engine for search in cell.searches}
-        if engines == {EngineName.PLUG} and not cell.searches[0].strategy.proven:
-            message = "One real cut is too few to show that the code is safe."
-            return replace(cell, gaps=[*cell.gaps, self._missing(cell, message)])
         if cell.level is Level.UNKNOWN and not cell.gaps:
             return replace(cell, gaps=[self._missing(cell, "Not run.")])
         return cell
@@ -97,7 +103,10 @@ class Safety:
     def _with_gaps(self, cell: CellResult) -> CellResult:
         if not cell.searches:
             return replace(cell, gaps=[self._missing(cell, "It was wanted, and never ran.")])
-        return replace(cell, gaps=gaps_of(cell, self._elsewhere(cell), self.targets))
+        if (gaps := gaps_of(cell, self._elsewhere(cell), self.targets)) or cell.verdict.unsafe:
+            return replace(cell, gaps=gaps)
+        # Another run has made up for any search that could not be made.
+        return replace(cell, searches=[search for search in cell.searches if search.verdict.tested])
 
     def _missing(self, cell: CellResult, message: str) -> Gap:
         name = cell.row.target

@@ -117,8 +117,9 @@ class Target(_Model):
     asked: bool = True
     #: The directory as the user typed it. It is empty if they gave the target a name instead.
     directory: str = ""
-    #: For an image on a directory that the user asked about, that directory's filesystem.
+    #: For an image on a directory that the user asked about, that directory's filesystem and options.
     host_filesystem: str = ""
+    host_mount_options: str = ""
 
 
 class Cell(_Model):

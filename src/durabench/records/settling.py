@@ -38,10 +38,14 @@ def cell_command(
 
 
 def search_command(
-    search: SearchResult, *flags: str, directory: str = "", on_image: bool = True
+    search: SearchResult,
+    *flags: str,
+    directory: str = "",
+    on_image: bool = True,
+    repeat_real_cut: bool = True,
 ) -> str:
     """Return the command that repeats a search, with further ``flags``."""
-    if search.engine is EngineName.PLUG:
+    if search.engine is EngineName.PLUG and repeat_real_cut:
         return plug_command(search, directory)
     first, run = search.outcomes[0], search.file.run
     words = cell_command(run, search.target, Row.of(first), first.fault, directory, on_image)

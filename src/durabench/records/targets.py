@@ -40,6 +40,8 @@ def why_not_durable(target: Target) -> str:
         return "It lives in memory, so a power cut or a reboot loses everything on it."
     if option := option_without_flushes(target.filesystem, target.mount_options):
         return f"It is mounted with {option}, so no flush reaches the medium."
+    if option := option_without_flushes("", target.host_mount_options):
+        return f"Its directory is mounted with {option}, so no flush reaches the medium."
     return ""
 
 

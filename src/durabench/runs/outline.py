@@ -46,7 +46,7 @@ def _faults(plan: Plan) -> str:
     if not faults:
         return "none: the control run alone"
     text = f"{', '.join(faults)} at {format_size(plan.strategy_candidates[0].bank.size_bytes)}"
-    if budget.optional_s < math.inf:
+    if budget.is_default:
         return f"{text}: the required states, and others for up to {budget.optional_s:g} s a search"
     units = {"states": budget.states, "s": budget.seconds}
     limits = [f"{limit:g} {unit}" for unit, limit in units.items() if limit < math.inf]

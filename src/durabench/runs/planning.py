@@ -147,7 +147,10 @@ def _timing(
 def _run_places(
     request: Request, workload: Workload, team: Team, ranks: RankLayout
 ) -> tuple[list[_Place], tuple[Note, ...]]:
-    """An image is timed if it can be mounted. Otherwise it gets only power cuts, or says why not."""
+    """Return where ``run`` tests, and notes on those places.
+
+    An image that cannot be timed here still has its power cuts planned, so that it is never dropped.
+    """
     one_host = ranks.local == ranks.total
     filesystems = request.filesystems or workload.filesystems
     directories: list[_Place] = []

@@ -1,6 +1,5 @@
 """Decides which searches a candidate needs before it may be called safe under a fault."""
 
-import math
 from dataclasses import replace
 
 from durabench.engines.engine import Engine
@@ -62,8 +61,8 @@ def searches_for(
             replace(planned(_MODEL, _untested(obstacle) if obstacle else None), second_opinion=True)
         )
     if fault is Fault.POWER_CUT and (first_save := candidate.first_save()):
-        last, budget = searches[-1], settings.budget
-        if budget.optional_s < math.inf:
+        last, budget = [s for s in searches if not s.skip_reason][-1], settings.budget
+        if budget.is_default:
             budget = replace(budget, optional_s=0)
         searches.append(replace(last, subject=first_save, budget=budget))
     return searches, [_fallback_note(fault, storage, engine, o) for o in obstacles]

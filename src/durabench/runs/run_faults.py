@@ -14,7 +14,7 @@ from durabench.engines.live.engine import LiveEngine
 from durabench.engines.search import PlannedSearch, StatesTried, search
 from durabench.records.schema import Event, Outcome, Record, Trial
 from durabench.records.sizes import MIB
-from durabench.records.verdicts import Fault, Reason, Verdict, worst
+from durabench.records.verdicts import Fault, Reason, Verdict
 from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.runs.plan import SearchSettings, TimingSettings
 from durabench.runs.policy import searches_for
@@ -82,7 +82,7 @@ class FaultRunner:
                 self._store(note)
             for planned in searches:
                 outcomes, _ = self._record_search(planned)
-                if worst(outcome.verdict for outcome in outcomes) is not Verdict.INTACT:
+                if any(outcome.verdict.unsafe for outcome in outcomes):
                     break
 
     def _live(

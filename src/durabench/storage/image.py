@@ -30,6 +30,7 @@ class Image(Storage):
             # An image is no more durable than a directory that the user asked about.
             volatile=under.asked and under.volatile,
             host_filesystem=under.filesystem if under.asked else "",
+            host_mount_options=under.mount_options if under.asked else "",
             directory=under.directory,
         )
         return cls(host.directory, target, hosts=host.hosts, filesystem=filesystem)

@@ -53,7 +53,7 @@ def check_class(name: str) -> None:
 
 
 def class_spec(name: str, make: Callable[[Path], Strategy]) -> StrategySpec:
-    # These are guesses: that it takes one snapshot, and keeps two checkpoints. The control run
+    # These are guesses: that it takes one snapshot, and keeps two checkpoints. Planning then
     # measures how many it really keeps.
     return StrategySpec(
         name,

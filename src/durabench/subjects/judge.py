@@ -44,8 +44,6 @@ class Judge:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._checked: dict[Hashable, list[tuple[object, Judgement]]] = {}
-        #: How many times the subject's loader or check has really run.
-        self.loads = 0
 
     def verdict_on(self, state: CrashState) -> Judgement:
         if state.directory is None:
@@ -60,7 +58,6 @@ class Judge:
         for earlier_promise, judgement in earlier:
             if earlier_promise == promised:
                 return judgement
-        self.loads += 1
         judgement = self._subject.judge(directory, state.output)
         earlier.append((promised, judgement))
         return judgement

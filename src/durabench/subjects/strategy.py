@@ -155,8 +155,8 @@ class StrategySubject:
         bank = Bank(self._banks[rank])
         say: Callable[[bytes], object] = _say_nothing if rank else partial(os.write, output)
         for step in range(1, self.steps + 1):
-            # The turns are so counted that the last rank is late at the last step, which searches
-            # try first.
+            # The ranks take turns at being late. The last rank's turn falls on the last step,
+            # because searches try that step first.
             late = self._staggered and rank == (step - self.steps - 1) % len(self._banks)
             save_step(strategy, bank, step, say, _LATE_S if late else 0)
 

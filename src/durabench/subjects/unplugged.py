@@ -34,10 +34,13 @@ class Unplugged(StrategySubject):
 
         A save that fails raises ``ChildError``.
         """
-        listening = True
+        listening, original = True, directory.stat()
 
         def say(line: bytes) -> None:
             nonlocal listening
+            # After an unmount, a save can make the same path anew on the filesystem underneath.
+            if not os.path.samestat(directory.stat(), original):
+                raise FileNotFoundError("its folder has been moved or unmounted")
             try:
                 os.write(output, line)
             except OSError:

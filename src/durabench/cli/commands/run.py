@@ -104,4 +104,4 @@ def _report(path: Path) -> int:
     page = unused_path(path.with_suffix(".html"))
     write_outputs({page: html_page(results)})
     typer.echo(f"\nResults: {path}\nReport:  {page}")
-    return results.safety.status_of_survey
+    return results.safety.run_status

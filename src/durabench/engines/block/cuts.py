@@ -108,8 +108,8 @@ def plan(
         kinds = {trace.marks[index].kind for index in epoch.marks}
         first_turn = turn
         if quiet and kinds & {"end", "commit"}:
-            # The end of the run goes before every turn, in the order of time: first what the run left
-            # unflushed, and then what a commit makes of that.
+            # The epochs at the end of the run go first of all, so they get negative turns. These rise
+            # with time: first comes what the run left unflushed, and then what a commit makes of that.
             first_turn = epoch.requests.start - len(trace.requests) - 1
         elif quiet and "output" in kinds:
             danger = _PROMISE_DANGER

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from durabench.engines.budget import Share
 from durabench.engines.engine import Examine, PlannedState, Rebuilt, Recording, T, obstacle_from
 from durabench.engines.model import plans, recording, replay, wording
 from durabench.engines.model.runs import RecordedRun, check_available, recorded
 from durabench.engines.model.states import ModelledState, TreeEntry, fingerprint, tree
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Outcome
-from durabench.records.sizes import format_size
+from durabench.records.sizes import MIB, format_size
 from durabench.records.verdicts import EngineName, Fault
 from durabench.storage.facts import free_bytes
 from durabench.storage.storage import Storage
@@ -26,6 +27,8 @@ _PLANNERS = {Fault.KILL: plans.kills, Fault.POWER_CUT: plans.power_cuts}
 _DIRECTORIES_ON_DISK = 3
 #: That comes to about this many saves, for a subject that keeps two.
 _SAVES_ON_DISK = 8
+#: A plan has thousands of optional states. So many are tried by default, and more if they are cheap.
+_USUAL_STATES, _SMALL_RUN_STATES, _SMALL_RUN_BYTES = 80, 400, MIB
 
 
 class ModelEngine:
@@ -64,13 +67,16 @@ class _ModelledStates:
         self._run, self._subject, self._fault = run, subject, fault
         self._stored = False
         self._plan = _PLANNERS[fault](run.history, seed)
+        data_bytes = os.fstat(run.data.fileno()).st_size
+        usual_states = _SMALL_RUN_STATES if data_bytes < _SMALL_RUN_BYTES else _USUAL_STATES
         self.recording = Recording(
             self._distinct_states(),
             planned=len(self._plan.states) + self._plan.unplanned,
             required=sum(self._plan.states.values()) + self._plan.unplanned_required,
             events=wording.events(run.history.trace),
             name=f"model-{fault}",
-            shared_copy_bytes=os.fstat(run.data.fileno()).st_size,
+            share=Share(usual_states=usual_states),
+            shared_copy_bytes=data_bytes,
         )
 
     def _distinct_states(self) -> Iterator[PlannedState]:

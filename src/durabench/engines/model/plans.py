@@ -5,7 +5,7 @@ not yet durable there. Each state has a cost, and the cheapest are tried first. 
 unlikely the cut is to show a loss, how unlikely the damage is to, and how many like cuts come earlier.
 The last of these keeps one save's many writes from crowding out the next save's rename.
 
-A cut is *decisive* if it follows an acknowledgement, precedes a flush or ends the run. Four blunt kinds
+A cut is *decisive* if it follows an acknowledgement, precedes a flush or ends the run. Five blunt kinds
 of damage at every decisive cut are required. All other power cuts are a seeded sample.
 """
 
@@ -184,7 +184,10 @@ def _blunt_damage(history: History, cut: int) -> _Costed:
     nothing_survives = ModelledState(cut, tuple(names), others="missing")
     names_without_data = ModelledState(cut, others="missing")
     deletions_alone = ModelledState(cut, history.keeping(names, removals))
-    states = (page_missing_from_every_file, nothing_survives, names_without_data, deletions_alone)
+    states = [page_missing_from_every_file, nothing_survives, names_without_data, deletions_alone]
+    # The newest name is often a pointer, which may survive without the names that it points to.
+    newest = [index for index in names if index not in removals][-1:]
+    states.append(ModelledState(cut, history.keeping(names, newest)))
     for place, state in enumerate(states):
         yield _BLUNT + place * _NEXT_BLUNT, state
 

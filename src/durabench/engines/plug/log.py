@@ -30,6 +30,7 @@ class Origin(BaseModel):
     #: A hash of the host's name.
     host: str
     filesystem: str
+    directory_inode: int
     folder_inode: int
 
 

@@ -9,7 +9,6 @@ import errno
 import hashlib
 import os
 import socket
-import tempfile
 from pathlib import Path
 
 import psutil
@@ -20,15 +19,12 @@ from durabench.records.targets import on_local_disk
 from durabench.system.processes.children import ChildError, call_forked
 
 _PROBE_WAIT_S = 20
-#: Storage that answers with one of these is full or strict, and still there.
-_STILL_WORKING = {
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EACCES,
-    errno.EPERM,
-    errno.EINVAL,
-    errno.ENOTSUP,
+#: The errors of storage that has gone. Any other means that it is full, strict or read-only, but there.
+_GONE = {
+    *(errno.EIO, errno.ENODEV, errno.ENXIO, errno.ESHUTDOWN),
+    *(errno.ENOTCONN, errno.ECONNABORTED, errno.ESTALE, errno.EHOSTDOWN, errno.ETIMEDOUT),
 }
+_PROBE_NAME = ".durabench-probe"
 
 
 def origin_of(folder: Path, target: Target) -> Origin:
@@ -36,6 +32,7 @@ def origin_of(folder: Path, target: Target) -> Origin:
         boot_id=_boot_id(),
         host=_host(),
         filesystem=target.filesystem,
+        directory_inode=folder.parent.stat().st_ino,
         folder_inode=folder.stat().st_ino,
     )
 
@@ -45,17 +42,26 @@ def stop_mark(folder: Path) -> Path:
     return folder.with_suffix(".stopped")
 
 
-def storage_is_down(folder: Path) -> bool:
-    """Whether the storage has stopped taking writes. The probe is a child, as a dead mount may hang."""
+def storage_is_down(directory: int) -> bool:
+    """Whether the storage under a directory, opened before the first save, has stopped working.
+
+    The descriptor still leads there after a rename or a lazy unmount, neither of which loses anything.
+    The probe runs in a child, because a dead mount may hang.
+    """
 
     def probe() -> bool:
         try:
-            folder.stat()
-            with tempfile.NamedTemporaryFile(dir=folder.parent, buffering=0) as file:
-                file.write(b".")
-                os.fsync(file.fileno())
+            os.fsync(directory)
         except OSError as error:
-            return error.errno not in _STILL_WORKING
+            # ext4 answers so once errors have stopped its journal, and not when it is merely read-only.
+            if error.errno in {*_GONE, errno.EROFS}:
+                return True
+        try:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_SYNC
+            os.write(os.open(_PROBE_NAME, flags, 0o600, dir_fd=directory), b".")
+            os.unlink(_PROBE_NAME, dir_fd=directory)
+        except OSError as error:
+            return error.errno in _GONE
         return False
 
     try:
@@ -72,7 +78,7 @@ def is_rehearsal(log: Log, folder: Path) -> bool:
 def why_no_outage(log: Log, folder: Path, target: Target) -> str:
     """Say why the folder is not known to have been through a power cut, or return nothing if it is."""
     origin = log.heading.origin if log.heading else None
-    if origin and folder.exists() and not _same_storage(origin, folder, target):
+    if origin and not _same_storage(origin, folder, target):
         return "These files are not on the storage that plug write saved to, so it was not tested."
     if log.ending is Ending.STORAGE_DOWN:
         return ""
@@ -90,14 +96,17 @@ def why_no_outage(log: Log, folder: Path, target: Target) -> str:
 
 def _same_storage(origin: Origin, folder: Path, target: Target) -> bool:
     # Network and FUSE mounts may number their inodes anew each time that they are mounted.
-    same_folder = origin.folder_inode == folder.stat().st_ino or not on_local_disk(target)
-    return origin.filesystem == target.filesystem and same_folder
+    same_inodes = origin.directory_inode == folder.parent.stat().st_ino and (
+        not folder.exists() or origin.folder_inode == folder.stat().st_ino
+    )
+    return origin.filesystem == target.filesystem and (same_inodes or not on_local_disk(target))
 
 
 def _booted_since(log: Log, folder: Path) -> bool:
     if log.heading and log.heading.origin:
         return log.heading.origin.boot_id != _boot_id()
-    # An older log has no boot id. No copy keeps a file's time of change, so that tells instead.
+    # An older log has no boot id, so the files must be older than this boot. It goes by ctime, which
+    # copying cannot preserve.
     files = [folder, *folder.rglob("*")] if folder.exists() else []
     return all(path.lstat().st_ctime < psutil.boot_time() for path in files)
 

@@ -74,6 +74,11 @@ def _conclusion(safety: Safety) -> str:
     untried = [fault for fault in ALL_FAULTS if fault not in faults]
     under = f"under {listed(faults)}" if faults else "with no fault"
     text = f"Every state was intact {under}."
+    cut = [cell.row.target for cell in safety.cells if cell.fault is Fault.POWER_CUT]
+    if cut and (
+        others := [name for name, t in safety.targets.items() if t.asked and name not in cut]
+    ):
+        text += f" The power cuts speak for {listed(cut)}, and not for {listed(others)} itself."
     return f"{text} Not asked for: {listed(untried)}." if untried else text
 
 
