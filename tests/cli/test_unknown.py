@@ -90,8 +90,8 @@ def test_nothing_local_is_evidence_about_a_fuse_mount(tmp_path):
         modelled = crash(tmp_path, name, mount, *flags)
         on_an_image = crash(tmp_path, name, mount, *flags, "--fs", "ext4")
     assert (modelled.returncode, on_an_image.returncode) == (3, 3), on_an_image.stdout
-    assert settling_command(modelled)[:3] == ["plug", "write", str(mount)]
-    assert "The model is no evidence about fuse" in modelled.stdout
+    assert f"durabench plug write {mount} --strategy {name} > plug.log" in modelled.stdout
+    assert "The model engine is no evidence about fuse" in modelled.stdout
 
 
 def test_the_limits_of_a_mount_that_nobody_asked_about_decide_nothing(tmp_path):
@@ -149,3 +149,11 @@ def test_bad_input_leaves_no_earlier_runs_junit_to_be_taken_for_this_ones(tmp_pa
     (tmp_path / "r.xml").write_text('<testsuites errors="0"/>')
     assert crash(tmp_path, "nonsense", "--junit", "r.xml").returncode == 2
     assert ElementTree.parse(tmp_path / "r.xml").getroot().get("errors") == "1"
+
+
+def test_the_settling_command_keeps_the_name_and_label_so_that_the_results_merge(tmp_path):
+    flags = ("--fault", "kill", "--size", "16KiB", "--label", "A", "--max-states", 1)
+    words = settling_command(crash(tmp_path, "durable", "nvme=.", *flags, "--out", "a.jsonl"))
+    words = [word.replace("=DIR", "=.") for word in words]
+    assert durabench(*words, "--out", "b.jsonl", cwd=tmp_path).returncode == 0
+    assert "Safe. " in durabench("report", "a.jsonl", "b.jsonl", cwd=tmp_path).stdout

@@ -11,12 +11,17 @@ import pytest
 
 from durabench.cli.app import build
 from durabench.commands import plug
+from durabench.engines.block.disk import attached_disk
+from durabench.engines.block.log import read_log, replayed
+from durabench.engines.block.recorder import DiskContents, recorder
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.result_reader import read_result
 from durabench.records.schema import Outcome
+from durabench.records.sizes import GIB
 from durabench.records.verdicts import Verdict
 from durabench.report.load.results import load_results
 from durabench.report.render.markdown import markdown_page
+from durabench.storage.filesystems import FilesystemSpec
 from durabench.subjects.judgement import Judgement
 from durabench.system.scratch.leftovers import release_under
 from tests.engines.block.subjects import findings, require
@@ -238,7 +243,7 @@ def test_a_save_that_fails_leaves_its_evidence(tmp_path):
     assert again.stdout.startswith("stuck: the next save")
 
 
-def test_storage_that_goes_down_under_a_live_machine_counts_as_a_cut(tmp_path):
+def test_the_death_of_a_fuse_mounts_program_is_no_power_cut(tmp_path):
     backing, point, log = tmp_path / "backing", tmp_path / "mount", tmp_path / "log"
     backing.mkdir()
     point.mkdir()
@@ -261,7 +266,29 @@ def test_storage_that_goes_down_under_a_live_machine_counts_as_a_cut(tmp_path):
         log.write_bytes(b"".join(lines) + writer.stdout.read())
     assert (writer.returncode, log.read_bytes().splitlines()[-1]) == (0, b"end storage-down")
     with served():
-        assert checked(point, log) == CUT
+        assert checked(point, log) == MISSED
+
+
+def test_a_disk_that_dies_under_a_live_machine_counts_as_a_cut(tmp_path):
+    require()
+    ext4, log, writes = FilesystemSpec("ext4"), tmp_path / "log", tmp_path / "writes"
+    command = [*commands.DURABENCH, "plug", "write", "--size", "64KiB"]
+    with recorder(GIB) as served, attached_disk(served, ext4, tmp_path) as disk:
+        disk.format(writes)
+        with (
+            disk.mounted() as root,
+            subprocess.Popen([*command, root], stdout=subprocess.PIPE) as writer,
+        ):
+            lines = [writer.stdout.readline() for _ in range(4)]
+            served.child.kill()
+            log.write_bytes(b"".join(lines) + writer.stdout.read())
+    assert (writer.returncode, log.read_bytes().splitlines()[-1]) == (0, b"end storage-down")
+    with recorder(GIB) as served, attached_disk(served, ext4, tmp_path) as disk:
+        disk.load(
+            DiskContents(replayed(read_log(writes), 0), (writes,), tmp_path / "overlay", False)
+        )
+        with disk.mounted() as root:
+            assert checked(root, log) == CUT
 
 
 def test_a_real_cut_removes_the_caveat_for_its_own_target_alone(written, tmp_path):

@@ -1,8 +1,6 @@
 """What ``run``, ``crash`` and ``audit`` show and write around the execution of a plan."""
 
 import shlex
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 import typer
@@ -12,9 +10,7 @@ from rich.text import Text
 
 from durabench.cli.progress import bars
 from durabench.records.result_writer import check_result_path
-from durabench.report.load.results import Results, load_results
-from durabench.report.render.junit import junit_xml
-from durabench.report.render.outputs import check_outputs, write_outputs
+from durabench.report.load.results import load_results
 from durabench.report.render.terminal import recovery_summary
 from durabench.runs.execute import execute, run_follower_rank
 from durabench.runs.outline import outline
@@ -48,27 +44,6 @@ def carry_out(plan: Plan, path: Path, dry_run: bool = False, team: Team | None =
         why = " (torchrun stops every rank when one dies)" if team.size > 1 else ""
         typer.echo(f"Interrupted{why}. For what was measured so far: {command}", err=True)
         raise typer.Exit(_INTERRUPTED) from None
-
-
-def judge_and_exit(
-    planned: Callable[[], AbstractContextManager[Plan]],
-    path: Path,
-    junit: Path | None,
-    dry_run: bool = False,
-) -> None:
-    """Plan and carry out a crash test, print its verdicts, and exit with the status that they give."""
-    check_result_path(path)
-    if junit:
-        check_outputs([junit], [path])
-    try:
-        with planned() as plan:
-            carry_out(plan, path, dry_run)
-    finally:
-        # A CI server that finds no file, or an earlier run's, would not learn that this one broke off.
-        if junit and not dry_run:
-            recorded = path.exists() and path.stat().st_size > 0
-            write_outputs({junit: junit_xml(load_results([path]) if recorded else Results([]))})
-    raise typer.Exit(conclude(path))
 
 
 def conclude(path: Path) -> int:

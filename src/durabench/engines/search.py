@@ -78,7 +78,7 @@ def _explained(error: Exception, storage: Storage) -> str:
     elif isinstance(error, OSError):
         text = (
             f"The storage refused what the test itself had to do ({error.strerror}). "
-            "Check the free space, and see durabench doctor for the calls that it allows."
+            "durabench doctor shows its free space, and the calls that it refuses."
         )
     return re.sub(rf"{re.escape(str(storage.directory))}/\.durabench-\w+/work", "{scratch}", text)
 

@@ -84,6 +84,7 @@ def _target(target: Target, targets: dict[str, Target], notes: list[str]) -> Tar
     facts: dict[str, object] = {}
     host = targets.get(target.name.partition(" image on ")[2]) if target.image else None
     if host:
+        facts["host_name"] = host.name
         facts["host_filesystem"] = host.filesystem
         facts["host_mount_options"] = host.mount_options
     if (host or target).name.startswith(("/", "./", "../")):

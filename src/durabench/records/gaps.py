@@ -45,8 +45,8 @@ def _untested(search: SearchResult, run: list[SearchResult]) -> Iterator[Gap]:
         passed = [other.engine for other in run if other.verdict is Verdict.INTACT]
         if outcome.reason is Reason.NO_SECOND_OPINION and passed:
             yield Gap(
-                f"The model could not check the {passed[0]} engine's pass. {message} "
-                "Or name that engine, to rely on it alone.",
+                f"The {passed[0]} engine found no loss, but the model engine could not give its second "
+                f"opinion. {message} Naming the {passed[0]} engine accepts its evidence alone.",
                 search_command(search, "--engine", passed[0]),
             )
         elif outcome.verdict is Verdict.UNSUPPORTED:
@@ -86,7 +86,7 @@ def _stand_in(search: SearchResult, storage_proved: bool) -> Gap | None:
     if not search.engine.simulated:
         return None
     if not (on_local_disk(target) or storage_proved):
-        stand_in = "The model" if search.engine is EngineName.MODEL else "A local image"
+        stand_in = "The model engine" if search.engine is EngineName.MODEL else "A local image"
         return Gap(
             f"{stand_in} is no evidence about {target.host_filesystem or target.filesystem}, "
             "which is not known to be a local disk.",
@@ -94,11 +94,11 @@ def _stand_in(search: SearchResult, storage_proved: bool) -> Gap | None:
         )
     modelled = power_cut and search.engine is EngineName.MODEL and target.journal is False
     if modelled or Reason.IMAGE_HAD_JOURNAL in search.reasons:
-        stand_in = "the model allows" if modelled else "it did on the image, which had one"
+        stand_in = "the model engine allows" if modelled else "it did on the image, which had one"
         return Gap(
             f"The filesystem has no journal, so a cut can do more damage there than {stand_in}. "
             "Root can cut the power under an image without one.",
-            search_command(search),
+            f"sudo {search_command(search)}",
         )
     return None
 
@@ -125,7 +125,7 @@ def _doubtful_passes(search: SearchResult) -> Iterator[Gap]:
         message = f"Under {ENOUGH_STATES} states are too few to show it safe."
         yield Gap(message, search_command(search, *_EVERY_STATE))
     if Reason.NO_SECOND_OPINION in search.reasons:
-        message = f"The model did not check the {search.engine} engine's pass."
+        message = f"The model engine did not check the {search.engine} engine's pass."
         yield Gap(message, search_command(search))
     strategy = search.strategy
     power_cut = search.outcomes[0].fault is Fault.POWER_CUT
@@ -138,7 +138,8 @@ def _doubtful_passes(search: SearchResult) -> Iterator[Gap]:
     unchecked = strategy.exposes_unfinished_files and not strategy.loader_verifies
     if unchecked and power_cut:
         yield Gap(
-            "A hole in its newest file would load unnoticed. Use marker, or --format numpy.",
+            "A power cut can leave a block of zeros in its newest file, which its loader would not "
+            "notice. Use marker, or --format numpy.",
             search_command(search, "--engine", EngineName.MODEL, on_image=False),
         )
 

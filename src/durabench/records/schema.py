@@ -117,7 +117,8 @@ class Target(_Model):
     asked: bool = True
     #: The directory as the user typed it. It is empty if they gave the target a name instead.
     directory: str = ""
-    #: For an image on a directory that the user asked about, that directory's filesystem and options.
+    #: For an image on a directory that the user asked about, that directory's own facts.
+    host_name: str = ""
     host_filesystem: str = ""
     host_mount_options: str = ""
 

@@ -22,10 +22,10 @@ def cell_command(
 ) -> list[str]:
     """Return the words of a command that tests one cell with no limits but the default ones."""
     words = ["durabench", "audit" if run.command == "audit" else "crash"]
-    if directory or target.directory:
-        words.append(directory or target.directory)
-    elif target.asked and not target.image:
-        words.append("DIR")
+    if directory or (target.asked and (target.host_filesystem or not target.image)):
+        words.append(directory or _target_argument(target))
+    if run.label:
+        words += ["--label", run.label]
     if run.command == "audit":
         words += ["--setup", "SETUP", "--run", "RUN", "--check", "CHECK"]
     else:
@@ -55,11 +55,27 @@ def search_command(
 
 
 def plug_command(search: SearchResult, directory: str = "") -> str:
-    """Return the command that begins a real power cut of the search's target."""
-    words = ["durabench", "plug", "write", directory or search.target.directory or "DIR"]
-    if search.file.run.command != "audit":
-        words += _strategy_flags(Row.of(search.outcomes[0]))
-    return shlex.join(words)
+    """Return the two commands of a real power cut of the search's target."""
+    run, target = search.file.run, search.target
+    strategy = [] if run.command == "audit" else _strategy_flags(Row.of(search.outcomes[0]))
+    write = ["durabench", "plug", "write", directory or target.directory or "DIR", *strategy]
+    check = ["durabench", "plug", "check", directory or _target_argument(target), *strategy[:2]]
+    check += [
+        "--log",
+        "plug.log",
+        "--out",
+        "plug.jsonl",
+        *(["--label", run.label] if run.label else []),
+    ]
+    return (
+        f"ssh HOST {shlex.join(write)} > plug.log  "
+        f"# Cut the power of HOST, copy the log there, and run: {shlex.join(check)}"
+    )
+
+
+def _target_argument(target: Target) -> str:
+    """Return the directory as it must be typed for the new result to merge with the old."""
+    return target.directory or f"{target.host_name or target.name}=DIR"
 
 
 def _strategy_flags(row: Row) -> list[str]:

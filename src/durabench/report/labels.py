@@ -83,7 +83,7 @@ def coverage(search: SearchResult) -> str:
     states = counted(search.total, "state")
     if search.tried < search.total:
         states = f"{search.tried:,} of {states}"
-    elif search.total > 1:
+    elif search.total > 1 and search.verdict.tested:
         states = f"all {states}"
     return f"{engines_and_sizes(search)}, tried {states}"
 

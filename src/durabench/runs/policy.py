@@ -77,5 +77,5 @@ def _untested(*obstacles: UntestableError) -> Judgement:
 def _fallback_note(
     fault: Fault, storage: Storage, engine: Engine, obstacle: UntestableError
 ) -> Note:
-    message = f"Each {fault} on {storage.target.name} comes from the {engine.name} engine."
+    message = f"On {storage.target.name}, the {engine.name} engine was used for the fault {fault}."
     return Note(message=f"{message} {obstacle.reason}", remedy=obstacle.remedy)

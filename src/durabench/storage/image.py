@@ -29,6 +29,7 @@ class Image(Storage):
             image=True,
             # An image is no more durable than a directory that the user asked about.
             volatile=under.asked and under.volatile,
+            host_name=under.name if under.asked else "",
             host_filesystem=under.filesystem if under.asked else "",
             host_mount_options=under.mount_options if under.asked else "",
             directory=under.directory,

@@ -93,6 +93,6 @@ def test_a_cell_that_was_wanted_and_never_ran_opens_to_its_reason(tmp_path):
     (anchor,) = re.findall(r'<td class="unknown"><a href="#([^"]*)"', page)
     panel = re.search(rf'id="{anchor}">(.*?)</tr>', page, re.DOTALL)[1]
     assert "It was wanted, and never ran." in panel
-    assert "durabench crash DIR --strategy x --fault kill" in panel
+    assert "durabench crash disk=DIR --strategy x --fault kill" in panel
     # Nobody asked for the kills of y, so that cell has no reason to give.
     assert page.count("<small>not run</small>") == 1

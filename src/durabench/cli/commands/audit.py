@@ -48,20 +48,27 @@ def command(
     Exits with 0 if it is safe, 1 if any state failed, 2 if a command fails with no cut, and 3 if
     its safety is unknown.
     """
-    from durabench.cli.running import judge_and_exit
-    from durabench.records.result_writer import default_result_path
-    from durabench.runs.audit import planned_audit
-    from durabench.runs.request import Request
+    from durabench.cli.junit import junit_of
+    from durabench.records.result_writer import check_result_path, default_result_path
 
-    request = Request(
-        directories=[] if directory is None else [directory],
-        engine=engine,
-        filesystems=filesystems or (),
-        seed=seed,
-        budget=budget,
-        max_states=max_states,
-        timeout=timeout,
-        label=label,
-    )
     path = out or default_result_path("audit")
-    judge_and_exit(lambda: planned_audit(request, setup, run, check), path, junit)
+    with junit_of(path, junit):
+        from durabench.cli.running import carry_out, conclude
+        from durabench.runs.audit import planned_audit
+        from durabench.runs.request import Request
+
+        request = Request(
+            directories=[] if directory is None else [directory],
+            engine=engine,
+            filesystems=filesystems or (),
+            seed=seed,
+            budget=budget,
+            max_states=max_states,
+            timeout=timeout,
+            label=label,
+        )
+        # The plan rehearses the commands, which may take long.
+        check_result_path(path)
+        with planned_audit(request, setup, run, check) as plan:
+            carry_out(plan, path)
+    raise typer.Exit(conclude(path))

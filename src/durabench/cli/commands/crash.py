@@ -1,6 +1,5 @@
 """``durabench crash``."""
 
-from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -38,25 +37,29 @@ def command(
 
     Exits with 0 if it is safe, 1 if any state was not intact, and 3 if that is unknown.
     """
-    from durabench.cli.running import judge_and_exit
+    from durabench.cli.junit import junit_of
     from durabench.records.result_writer import default_result_path
-    from durabench.runs.planning import plan_crash
-    from durabench.runs.request import Request
 
-    request = Request(
-        directories=[] if directory is None else [directory],
-        size=size,
-        strategies=strategies or (),
-        formats=formats or (),
-        filesystems=filesystems or (),
-        faults=faults or (),
-        engine=engine,
-        ranks=ranks,
-        seed=seed,
-        budget=budget,
-        max_states=max_states,
-        timeout=timeout,
-        label=label,
-    )
     path = out or default_result_path("crash")
-    judge_and_exit(lambda: nullcontext(plan_crash(request)), path, junit, dry_run)
+    with junit_of(path, None if dry_run else junit):
+        from durabench.cli.running import carry_out, conclude
+        from durabench.runs.planning import plan_crash
+        from durabench.runs.request import Request
+
+        request = Request(
+            directories=[] if directory is None else [directory],
+            size=size,
+            strategies=strategies or (),
+            formats=formats or (),
+            filesystems=filesystems or (),
+            faults=faults or (),
+            engine=engine,
+            ranks=ranks,
+            seed=seed,
+            budget=budget,
+            max_states=max_states,
+            timeout=timeout,
+            label=label,
+        )
+        carry_out(plan_crash(request), path, dry_run)
+    raise typer.Exit(conclude(path))

@@ -17,7 +17,7 @@ from pathlib import Path
 from durabench.engines.engine import PlannedState, Recording
 from durabench.engines.live.attempt import Attempt, PausedCall, attempt
 from durabench.engines.live.flushed_copies import FlushedCopies
-from durabench.engines.live.points import first_of_each_step, likeliest_first, within_saves
+from durabench.engines.live.points import likeliest_first, within_saves
 from durabench.engines.live.states import state_of, undisturbed_state
 from durabench.records.errors import UntestableError
 from durabench.records.verdicts import Reason
@@ -28,7 +28,7 @@ from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.calls import FileCall
 
 _FAILED_ACTIONS = ("write", "resize", "flush", "close", "rename")
-#: One error at each of these is required. So is one at each step's first write.
+#: One error at each of these is required. So is one at each step's first write to each file.
 _REQUIRED_ACTIONS = ("flush", "close", "rename")
 _ERRORS = (errno.ENOSPC, errno.EIO)
 #: The full disks are tried early, after this many single errors.
@@ -61,7 +61,7 @@ def every_error(subject: Subject, scratch: Path, seed: int) -> Recording:
     certain = within_saves(calls)
     writes = [paused for paused in certain if paused.call.action == "write"]
     required = {paused.id for paused in certain if paused.call.action in _REQUIRED_ACTIONS}
-    required |= {paused.id for paused in first_of_each_step(writes)}
+    required |= {paused.id for paused in _first_to_each_file(writes)}
     # Every call gets one of the two errors, in alternation, before any call gets the other.
     errors = [
         _PlannedError(paused, _ERRORS[(n + turn) % 2], turn == 0 and paused.id in required)
@@ -74,6 +74,10 @@ def every_error(subject: Subject, scratch: Path, seed: int) -> Recording:
     ]
     states = [PlannedState(partial(_failed, subject, scratch, e), e.required) for e in errors]
     return Recording.of(states, rehearsal.timeline.events)
+
+
+def _first_to_each_file(writes: list[PausedCall]) -> list[PausedCall]:
+    return list({(paused.step, paused.call.paths): paused for paused in reversed(writes)}.values())
 
 
 def _disk_full_points(writes: list[PausedCall]) -> list[PausedCall]:

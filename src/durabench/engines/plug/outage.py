@@ -80,6 +80,11 @@ def why_no_outage(log: Log, folder: Path, target: Target) -> str:
     origin = log.heading.origin if log.heading else None
     if origin and not _same_storage(origin, folder, target):
         return "These files are not on the storage that plug write saved to, so it was not tested."
+    if log.ending is Ending.STORAGE_DOWN and target.filesystem.startswith("fuse"):
+        return (
+            "The FUSE mount stopped answering, which may mean only that its program died. Cut the "
+            "power of this machine too."
+        )
     if log.ending is Ending.STORAGE_DOWN:
         return ""
     if not _booted_since(log, folder):

@@ -71,7 +71,9 @@ def _conclusion(safety: Safety) -> str:
     if safety.level is Level.UNKNOWN:
         return "No loss was seen, but the evidence does not show that there is none."
     faults = [fault for fault in safety.faults if fault is not Fault.NONE]
-    untried = [fault for fault in ALL_FAULTS if fault not in faults]
+    # An audit can ask only for power cuts.
+    audited = all(file.run.command == "audit" for file in safety.sources)
+    untried = [fault for fault in ALL_FAULTS if fault not in faults and not audited]
     under = f"under {listed(faults)}" if faults else "with no fault"
     text = f"Every state was intact {under}."
     cut = [cell.row.target for cell in safety.cells if cell.fault is Fault.POWER_CUT]
