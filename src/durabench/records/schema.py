@@ -9,6 +9,7 @@ from typing import Annotated, Final, Literal
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator
 
 from durabench.phases import FORMER_NAMES
+from durabench.records.host_load import HostLoad
 from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 
 FORMAT_NAME: Final = "durabench"
@@ -156,6 +157,8 @@ class Timing(Cell):
     io_mode: str = ""
     #: Set in a sustained run alone: when this save began, counted from the first.
     sustained_at_s: Seconds | None = None
+    #: How busy the machine was with other work meanwhile, or ``None`` if that is unknown.
+    load: HostLoad | None = None
 
     @field_validator("phases_s")
     @classmethod
@@ -181,6 +184,7 @@ class Baseline(_Model):
     flush_s: Seconds
     #: ``direct`` or ``buffered``, as really used.
     io_mode: str
+    load: HostLoad | None = None
 
 
 class Outcome(Cell):
