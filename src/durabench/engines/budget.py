@@ -24,6 +24,8 @@ class Budget:
     #: The time for optional states, which the required ones do not use up. After a failure it also
     #: bounds the required states that are left, since no further state can make the subject safe.
     optional_s: float = math.inf
+    #: Nothing more is tried after a failure.
+    fail_fast: bool = False
 
     @classmethod
     def by_default(cls, optional_s: float) -> "Budget":
@@ -75,6 +77,10 @@ class Allowance:
     def tried(self) -> int:
         return self._spent.states
 
+    @property
+    def failed_fast(self) -> bool:
+        return self._failed and self._budget.fail_fast
+
     def begin_recording(self, share: Share) -> None:
         self._spent = replace(self._spent, seconds=time.monotonic() - self._started_s)
         self._share, self._before = share, self._spent
@@ -104,6 +110,8 @@ class Allowance:
         def within(limit: float, used: float, used_before: float) -> bool:
             return used - used_before < (limit - used_before) * part
 
+        if self.failed_fast:
+            return False
         if not within(budget.states, spent.states, before.states):
             return False
         if required and spent.states - before.states < _FEWEST_STATES:

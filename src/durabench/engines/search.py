@@ -96,6 +96,8 @@ class _SearchLoop:
         for recording in recordings:
             yield from self._trial(recording)
             # Making another recording takes time, which is wasted if none of its states can be tried.
+            if self._allowance.failed_fast:
+                break
             if not (recording.share.more_required_follow or self._allowance.allows_more()):
                 break
         if self._archive.failure:

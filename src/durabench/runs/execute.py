@@ -38,7 +38,7 @@ def execute(
                 runner.kill_at_full_size(candidate, plan.timing)
         candidates: Sequence[Candidate] = strategies or plan.candidates
         for fault in plan.searches.faults:
-            for crashed in watcher.each(f"Fault: {fault}", candidates):
+            for crashed in watcher.each(f"Fault: {fault}", [] if runner.stopped else candidates):
                 runner.crash(crashed, fault)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from durabench.engines.budget import Budget
@@ -40,6 +40,8 @@ class Request:
     timeout: str | None = None
     label: str = ""
     ranks: int | None = None
+    #: The run ends at the first crash state that is not intact.
+    fail_fast: bool = False
 
     def chosen_engine(self) -> Engine | None:
         if self.engine is None:
@@ -57,9 +59,9 @@ class Request:
     def chosen_budget(self, default_s: float = DEFAULT_BUDGET_S) -> Budget:
         """A time of zero sets no limit on time, and nor does a limit on states alone."""
         if self.budget is None and self.max_states is None and default_s:
-            return Budget.by_default(default_s)
+            return replace(Budget.by_default(default_s), fail_fast=self.fail_fast)
         seconds = 0 if self.budget is None else parse_duration(self.budget)
-        return Budget(self.max_states or math.inf, seconds or math.inf)
+        return Budget(self.max_states or math.inf, seconds or math.inf, fail_fast=self.fail_fast)
 
     def chosen_timeout_s(self) -> float | None:
         if self.timeout is None:

@@ -51,6 +51,12 @@ class FaultRunner:
         self._settings, self._store = settings, store
         self._recordings, self._watcher = recordings, watcher
         self._names = (f"s{number}" for number in itertools.count(1))
+        self._failed = False
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a state has failed, and the user wants nothing more tried after that."""
+        return self._failed and self._settings.budget.fail_fast
 
     def control(self, candidate: StrategyCandidate) -> StrategyCandidate:
         """Make the control run, and return the candidate with what that showed."""
@@ -77,6 +83,8 @@ class FaultRunner:
     def crash(self, candidate: Candidate, fault: Fault) -> None:
         prepare_to_fork_often()
         for storage in candidate.places(fault):
+            if self.stopped:
+                return
             searches, notes = searches_for(fault, candidate, storage, self._settings)
             for note in notes:
                 self._store(note)
@@ -103,6 +111,7 @@ class FaultRunner:
                 self._store(finding)
                 if isinstance(finding, Outcome):
                     outcomes.append(finding)
+                    self._failed |= finding.verdict.unsafe
                 elif isinstance(finding, Trial):
                     events = finding.events
         return outcomes, events
