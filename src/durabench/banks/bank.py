@@ -10,8 +10,10 @@ import torch
 from durabench.banks import values
 from durabench.banks.checkpoints import read_tensors
 from durabench.banks.keys import poison_key, step_key
+from durabench.banks.real.stored import StoredTensor
 from durabench.banks.spec import BankSpec, TensorSpec
 from durabench.checkpoint.io.memory import round_up
+from durabench.records.errors import BadInputError
 
 # This is what torch's own allocator guarantees. A larger alignment would give a writer that uses
 # direct I/O an advantage that real tensors do not.
@@ -20,6 +22,14 @@ _ALIGNMENT_BYTES = 64
 
 def _padded_bytes(tensor: TensorSpec) -> int:
     return round_up(tensor.size_bytes, _ALIGNMENT_BYTES)
+
+
+def _has_rows_for(real: StoredTensor, first_row: int, tensor: TensorSpec) -> bool:
+    if real.dtype != tensor.dtype or real.shape[1:] != tensor.shape[1:]:
+        return False
+    if not (real.shape and tensor.shape):
+        return real.shape == tensor.shape
+    return first_row + tensor.shape[0] <= real.shape[0]
 
 
 class Bank:
@@ -84,12 +94,16 @@ class Bank:
 
     def _read(self, source: Path) -> None:
         """Copy the values of step 0 from a real checkpoint."""
-        origins = ((tensor.origin or (tensor.name, 0), tensor.name) for tensor in self.spec.tensors)
-        wanted = {whole: (first_row, self._tensors[name]) for (whole, first_row), name in origins}
-        for name, real in read_tensors(source):
-            if name in wanted:
-                first_row, ours = wanted[name]
-                ours.copy_(real[first_row:][: len(ours)] if real.dim() else real)
+        stored = read_tensors(source)
+        for tensor in self.spec.tensors:
+            name, first_row = tensor.origin or (tensor.name, 0)
+            real = stored.get(name)
+            if real is None or not _has_rows_for(real, first_row, tensor):
+                raise BadInputError(
+                    f"{source} changed during the run, and no longer holds {name} as it did. "
+                    "Give a copy that no job is writing."
+                )
+            real.copy_rows(first_row, self._tensors[tensor.name])
 
     def _view(self, tensor: TensorSpec, offset: int) -> torch.Tensor:
         if not tensor.size_bytes:

@@ -1,93 +1,77 @@
-"""Makes a bank from a real checkpoint. The file is only read, and no code in its pickle is run."""
+"""Makes a bank from a real checkpoint. Its files are only read, and no code in its pickle is run."""
 
-import zipfile
-from collections.abc import Iterator
+import os
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors import safe_open
-
+from durabench.banks.real.folders import Choice, choose, read_chosen
+from durabench.banks.real.problems import WAY_OUT, listed
+from durabench.banks.real.stored import Contents, StoredTensor
 from durabench.banks.spec import BankSpec, TensorSpec
-from durabench.checkpoint.format import trees
 from durabench.records.errors import BadInputError
+from durabench.records.schema import Note
+from durabench.records.sizes import MIB, format_size
 
-_PICKLED_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_WAY_OUT = "Give a .pt or .safetensors file, or a model folder that holds some."
-
-
-class _InertObject:
-    """Stands in for any class or function that a pickle names, such as a run's arguments."""
-
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
+#: Files may outweigh their tensors by this share, or by this many bytes, before the user is told.
+_USUAL_OVERHEAD, _USUAL_OVERHEAD_BYTES = 0.05, MIB
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    # A model folder often holds the same weights in several formats, so use only the first found.
-    for pattern in ("*", "**/*"):
-        for suffixes in ((".safetensors",), _PICKLED_SUFFIXES):
-            if found := sorted(p for p in path.glob(pattern) if p.suffix.lower() in suffixes):
-                return found
-    return []
+def _uniquely_named(contents: Contents) -> dict[str, StoredTensor]:
+    named: dict[str, StoredTensor] = {}
+    repeats: Counter[str] = Counter()
+    for tensor in contents.tensors:
+        name = tensor.name
+        while name in named:
+            repeats[tensor.name] += 1
+            name = f"{tensor.name}_{repeats[tensor.name] + 1}"
+        named[name] = tensor
+    return named
 
 
-def _unpickle(path: Path) -> object:
-    zipped = zipfile.is_zipfile(path)
-    unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipped else []
-    stand_ins: list[Any] = [(_InertObject, name) for name in unknown]
-    with torch.serialization.safe_globals(stand_ins):
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
+def read_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Return the checkpoint's tensors, by the names that they have in its bank."""
+    return _uniquely_named(read_chosen(choose(path)))
 
 
-def _dense_tensors(tree: object) -> Iterator[tuple[str, torch.Tensor]]:
-    for place, tensor in trees.tensors(tree):
-        if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized):
-            yield ".".join(map(str, place)) or "tensor", tensor.detach()
-
-
-def _tensors_in(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    if path.suffix.lower() != ".safetensors":
-        yield from _dense_tensors(_unpickle(path))
-        return
-    with safe_open(path, "pt") as file:
-        for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-            yield name, file.get_tensor(name)
-
-
-def read_tensors(path: Path) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield every dense tensor under a unique name. The files are mapped, not read, where possible."""
-    taken: set[str] = set()
-    for file in _files(path):
-        for name, tensor in _tensors_in(file):
-            unique, repeats = name, 1
-            while unique in taken:
-                repeats += 1
-                unique = f"{name}_{repeats}"
-            taken.add(unique)
-            yield unique, tensor
+def _notes(path: Path, choice: Choice, contents: Contents, size_bytes: int) -> tuple[Note, ...]:
+    """Return what the user needs to know to trust the bank's size."""
+    notes = []
+    if len(choice.parts) > 1 or choice.left_out:
+        taken = listed(str(part.path.relative_to(path)) for part, _ in choice.parts)
+        message = f"The bank holds the tensors of {taken}."
+        if choice.left_out:
+            others = listed(str(other.relative_to(path)) for other in choice.left_out)
+            message += f" It leaves out {others}."
+        notes.append(Note(message=message, remedy="To choose otherwise, give one file or folder."))
+    if any(part.alone and part.is_shard for part, _ in choice.parts):
+        message = f"The bank holds only {path.name}, which is one shard of a model."
+        notes.append(Note(message=message, remedy="For the whole model, give its folder or index."))
+    if contents.meta_tensors:
+        message = "Tensors on the meta device have no data, and the bank leaves them out"
+        notes.append(Note(message=f"{message}: {contents.meta_tensors} in all."))
+    extra_bytes = contents.file_bytes - size_bytes
+    if extra_bytes > max(_USUAL_OVERHEAD * size_bytes, _USUAL_OVERHEAD_BYTES):
+        message = (
+            f"The checkpoint's files take {format_size(contents.file_bytes)}, and the bank holds "
+            f"only their {format_size(size_bytes)} of tensors."
+        )
+        notes.append(Note(message=message, remedy="To time the whole size, give --size instead."))
+    return tuple(notes)
 
 
 def checkpoint_spec(path: Path, seed: int = 0) -> BankSpec:
-    if not path.exists():
-        raise BadInputError(f"The checkpoint {path} does not exist. {_WAY_OUT}")
-    try:
-        tensors = [TensorSpec(name, t.dtype, tuple(t.shape)) for name, t in read_tensors(path)]
-    except Exception as error:
-        # Torch's message starts by advising weights_only=False, which is unsafe. Keep only the
-        # reason, which comes further down.
-        reason = str(error).rpartition("WeightsUnpickler error:")[2].strip().split("\n")[0][:200]
-        if "weights_only" in reason:
-            reason = "its pickle asks for more than tensors"
-        raise BadInputError(
-            f"Cannot read tensors from {path}: {reason or type(error).__name__}. {_WAY_OUT}"
-        ) from None
+    if not os.path.lexists(path):
+        raise BadInputError(f"The checkpoint {path} does not exist. {WAY_OUT}")
+    choice = choose(path)
+    contents = read_chosen(choice)
+    tensors = [TensorSpec(name, t.dtype, t.shape) for name, t in _uniquely_named(contents).items()]
     spec = BankSpec(path.absolute().name, seed, tuple(tensors), source=path.absolute())
-    if not spec.size_bytes:
-        raise BadInputError(f"There are no tensors in {path}. {_WAY_OUT}")
-    return spec
+    if spec.size_bytes:
+        return replace(spec, notes=_notes(path, choice, contents, spec.size_bytes))
+    if contents.meta_tensors:
+        raise BadInputError(
+            f"The tensors in {path} are on the meta device, so they have no data. "
+            "Give a checkpoint that was saved with its weights, or use --size."
+        )
+    raise BadInputError(f"There are no tensors in {path}. {WAY_OUT}")

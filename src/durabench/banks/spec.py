@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from durabench.records.schema import BankFacts
+from durabench.records.schema import BankFacts, Note
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class BankSpec:
     source: Path | None = None
     #: The bank's size divided by that of the real model that it stands for, if any.
     scale: float | None = None
+    #: What the user should know about how the real checkpoint was read.
+    notes: tuple[Note, ...] = ()
 
     @cached_property
     def size_bytes(self) -> int:

@@ -60,6 +60,7 @@ def plan_run(request: Request, team: Team | None = None) -> Plan:
     searches = SearchSettings(request.chosen_faults(workload.faults), budget, seed=seed)
     timing = _timing(request, workload, bank, strategies, ranks)
     places, notes = _run_places(request, workload, team, ranks)
+    notes = (*bank.notes, *notes)
     candidates = _candidates(places, strategies, crash_bank, timing.timeout_s, team)
     plan = Plan("run", candidates, searches, timing, ranks, bank, name, request.label, notes)
     return fitted(plan, team, may_shrink=workload.shrink_to_fit and not request.size)
@@ -106,8 +107,9 @@ def _bank(request: Request, workload: Workload, seed: int) -> BankSpec:
         raise BadInputError("A checkpoint has a size of its own. Drop --size or --from-checkpoint.")
     source = request.from_checkpoint or (None if request.size else workload.from_checkpoint)
     if source:
+        path = Path(source).expanduser()
         try:
-            return call_forked(lambda: checkpoint_spec(Path(source), seed), _READ_LIMIT_S)
+            return call_forked(lambda: checkpoint_spec(path, seed), _READ_LIMIT_S)
         except ChildError as error:
             raise BadInputError(
                 f"The reader of {source} {error}. Check that it is whole."

@@ -7,6 +7,7 @@ from durabench.records.errors import BadInputError
 from durabench.runs.run_faults import CONTROL_STEPS, control_bank
 from durabench.storage.storage import Storage
 from durabench.strategies.contract import StrategySpec
+from durabench.strategies.libraries import save_file
 from durabench.strategies.registry import resolve
 from durabench.strategies.sharded import over_ranks
 from durabench.strategies.user import check_class
@@ -23,6 +24,9 @@ def resolve_all(
     specs = list({(spec.name, spec.format): spec for spec in resolved}.values())
     for spec in specs:
         spec.check(bank.layout)
+        if spec.format == "safetensors":
+            # The recipes write this format themselves, but the installed library must read it back.
+            save_file.check(bank.layout)
         if spec.users_own:
             _check_import(spec.name)
     return [over_ranks(spec) for spec in specs] if ranks > 1 else specs

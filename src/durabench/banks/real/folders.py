@@ -1,0 +1,135 @@
+"""Chooses the parts that make up the one checkpoint in a folder.
+
+A folder often holds more than one save wrote: the same weights in a second format, or the saves of
+earlier steps. Copies are left out and reported. Where nothing says which save is meant, it is refused.
+"""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from durabench.banks.real.parts import Part, is_training_state, parts_among
+from durabench.banks.real.problems import listed, reading
+from durabench.banks.real.stored import Contents
+from durabench.records.errors import BadInputError
+
+#: How many levels of folders are searched below the one that was given.
+_DEPTH = 4
+#: Each rank's file has the same names as the others, and is no copy of them.
+_OF_ONE_RANK = re.compile(r"rank[-_]?\d|^consolidated\.\d")
+#: A folder with one of these files is one save, of a Diffusers pipeline or by Accelerate.
+_MARKS_OF_ONE_SAVE = ("model_index.json", "random_states_0.pkl")
+
+
+@dataclass
+class Choice:
+    """The parts to read, each with a prefix for its tensors' names, and what is left out."""
+
+    parts: list[tuple[Part, str]] = field(default_factory=list)
+    left_out: list[Path] = field(default_factory=list)
+
+
+def _several(folder: Path, paths: list[Path]) -> BadInputError:
+    names = listed(path.name for path in paths)
+    return BadInputError(
+        f"{folder} holds several checkpoints: {names}. Give one of them, such as {paths[-1]}."
+    )
+
+
+def _is_one_save(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _MARKS_OF_ONE_SAVE)
+
+
+def _without_copies(weights: list[Part]) -> list[Part]:
+    """Prefer safetensors to pickles, an index to loose files, and model.bin to model.fp16.bin."""
+    weights = [part for part in weights if part.is_safetensors] or weights
+    weights = [part for part in weights if part.is_index] or weights
+    words = [part.words for part in weights]
+    return [
+        part
+        for part, own in zip(weights, words, strict=True)
+        if not any(other < own for other in words)
+    ]
+
+
+def _is_whole_save(path: Path) -> bool:
+    """Say whether a file or folder could be a checkpoint by itself, going by its name."""
+    return not (is_training_state(path) or _OF_ONE_RANK.search(path.name))
+
+
+def _choose_below(folders: list[Path], depth: int, visited: set[Path]) -> dict[Path, Choice]:
+    below = {}
+    for folder in folders if depth else []:
+        if (
+            folder.resolve() not in visited
+            and (choice := _choose(folder, depth - 1, visited)).parts
+        ):
+            below[folder] = choice
+    return below
+
+
+def _looks_used(folder: Path) -> bool:
+    """Say whether a folder that will not be read has tensors in it, so that the user is told."""
+    try:
+        return bool(_choose(folder, 1, set()).parts)
+    except BadInputError:
+        return True
+
+
+def _choose(folder: Path, depth: int, visited: set[Path]) -> Choice:
+    visited.add(folder.resolve())
+    # In Hugging Face's cache, this file names the snapshot that a model's name stands for.
+    if (main := folder / "refs" / "main").is_file() and (folder / "snapshots").is_dir():
+        folder = folder / "snapshots" / main.read_text().strip()
+    with reading(folder):
+        entries = sorted(folder.iterdir())
+    parts = parts_among([entry for entry in entries if not entry.is_dir()])
+    weights = _without_copies([part for part in parts if not is_training_state(part.path)])
+    choice = Choice()
+    for part in parts:
+        if is_training_state(part.path):
+            choice.parts.append((part, part.path.stem))
+        elif part in weights:
+            choice.parts.append((part, ""))
+        else:
+            choice.left_out.append(part.path)
+    folders = [entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")]
+    if weights:
+        # Beside weights, other folders are earlier checkpoints or exports, as in Trainer's output.
+        others = [entry for entry in folders if not is_training_state(entry)]
+        choice.left_out += filter(_looks_used, others if depth else [])
+        folders = [entry for entry in folders if is_training_state(entry)]
+    below = _choose_below(folders, depth, visited)
+    # DeepSpeed's global_step folders are training state, and yet each belongs to another save.
+    saves = [entry for entry in below if _is_whole_save(entry) or entry.name.startswith("global_")]
+    if len(saves) > 1 and not _is_one_save(folder):
+        raise _several(folder, saves)
+    for entry, inner in below.items():
+        outer = entry.name if len(below) > 1 or parts else ""
+        choice.parts += [(part, ".".join(filter(None, (outer, own)))) for part, own in inner.parts]
+        choice.left_out += inner.left_out
+    return choice
+
+
+def choose(path: Path) -> Choice:
+    if path.is_dir():
+        return _choose(path, _DEPTH, set())
+    return Choice([(Part(path, alone=True), "")])
+
+
+def read_chosen(choice: Choice) -> Contents:
+    """Read the parts. Two files of one folder that hold mostly the same tensors are two checkpoints."""
+    contents = Contents()
+    layouts: dict[Path, set[tuple[str, tuple[int, ...]]]] = {}
+    for part, prefix in choice.parts:
+        found, folder = part.read(), part.path.parent
+        contents.add(found, prefix)
+        if not _is_whole_save(part.path) or _is_one_save(folder):
+            continue
+        layout = {(tensor.name, tensor.shape) for tensor in found.tensors}
+        for path, other in layouts.items():
+            if path.parent == folder and 2 * len(layout & other) > min(len(layout), len(other)):
+                beside = [part.path for part, _ in choice.parts if part.path.parent == folder]
+                raise _several(folder, list(filter(_is_whole_save, beside)))
+        layouts[part.path] = layout
+    return contents
