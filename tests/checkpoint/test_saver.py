@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from durabench import DamagedCheckpointError, Saver
+from durabench.checkpoint.writer import save_with_records
 from tests.checkpoint.damage import DAMAGE, flip
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*without checksums")
@@ -74,7 +75,7 @@ def test_carries_on_from_the_originals_index_which_may_name_a_step_twice(tmp_pat
     with pytest.warns(UserWarning, match=r"iteration_2\.pth"):
         assert restored(tmp_path) == 1
     save(tmp_path, [3], max_to_keep=2)
-    assert_holds(tmp_path, 2, 3)
+    assert_holds(tmp_path, 1, 3)
 
 
 def test_finds_the_file_that_the_original_wrote_before_it_died(tmp_path):
@@ -114,6 +115,43 @@ def test_a_ruined_index_is_named_and_rebuilt(tmp_path, damage):
     with pytest.warns(UserWarning, match=r"checkpoint\.json.*rebuilt"):
         save(tmp_path, [11], max_to_keep=2)
     assert_holds(tmp_path, 10, 11)
+
+
+@pytest.mark.parametrize("damage", ["torn", "deleted"])
+def test_without_its_index_the_last_saved_is_still_the_newest(tmp_path, damage):
+    save(tmp_path, [4000, 5000])
+    save(tmp_path, [1, 2])
+    DAMAGE[damage](tmp_path / "checkpoint.json")
+    # A copy of the directory would have times like these, which say nothing about the saves.
+    for time_s, name in enumerate(names(2, 1, 4000, 5000)):
+        os.utime(tmp_path / name, (time_s, time_s))
+    with pytest.warns(UserWarning, match=r"Resuming from .*iteration_2\.pth"):
+        assert restored(tmp_path) == 2
+    with pytest.warns(UserWarning, match="rebuilt"):
+        save(tmp_path, [3], max_to_keep=4)
+    assert_holds(tmp_path, 5000, 1, 2, 3)
+
+
+def test_the_order_of_saves_survives_a_clock_that_was_set_back(tmp_path):
+    in_the_future = {".saver_serial": b"%d" % (9 * 10**18)}
+    save(tmp_path, [5000])
+    save_with_records(state(5000), tmp_path / "iteration_5000.pth", in_the_future)
+    save(tmp_path, [2])
+    (tmp_path / "checkpoint.json").unlink()
+    with pytest.warns(UserWarning, match="missing"):
+        assert restored(tmp_path) == 2
+
+
+def test_without_an_index_the_files_of_other_programs_go_by_step_and_come_first(tmp_path):
+    for step in (1000, 900):
+        torch.save(state(step), tmp_path / f"iteration_{step}.pth")
+    with pytest.warns(UserWarning, match="missing"):
+        assert restored(tmp_path) == 1000
+    with pytest.warns(UserWarning, match="missing"):
+        save(tmp_path, [2])
+    (tmp_path / "checkpoint.json").unlink()
+    with pytest.warns(UserWarning, match="missing"):
+        assert restored(tmp_path) == 2
 
 
 def test_no_flipped_bit_in_the_index_goes_back_silently(tmp_path, recwarn):

@@ -26,6 +26,8 @@ def limited_filesystem(parent, refuse=("rename", "link"), lifetime_s=120):
     """Yields a new mount under ``parent``, which every user who can reach it may write in.
 
     ``refuse`` takes rename, link, symlink, fsync, dirsync and direct. Skips the test without FUSE.
+    Reads of a file fail with EIO for as long as ``NAME.unreadable`` lies beside it. If that holds
+    a number, they fail only from that offset on.
     """
     if os.geteuid() != 0 or not os.path.exists("/dev/fuse"):
         pytest.skip("Mounting for other users takes root and /dev/fuse.")
@@ -91,6 +93,9 @@ def _serve(backing, point, lifetime_s, *refuse):
             return os.open(backing + path, flags & ~os.O_DIRECT, mode)
 
         def read(self, path, size, offset, fh):
+            flag = Path(f"{backing}{path}.unreadable")
+            if flag.exists() and offset >= int(flag.read_text() or 0):
+                raise mfusepy.FuseOSError(errno.EIO)
             return os.pread(fh, size, offset)
 
         def write(self, path, data, offset, fh):

@@ -15,6 +15,13 @@ _Loaded = TypeVar("_Loaded")
 _RUINED = {errno.ENOENT, errno.EIO, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EIO)}
 
 
+def is_ruin(error: BaseException) -> bool:
+    """Return whether the error says that a file is missing, damaged or on failing storage."""
+    if isinstance(error, OSError):
+        return error.errno in _RUINED
+    return isinstance(error, DamagedCheckpointError)
+
+
 def first_whole(
     candidates: Iterable[_Candidate],
     load: Callable[[_Candidate], _Loaded],
@@ -32,7 +39,7 @@ def first_whole(
         except DamagedCheckpointError as error:
             troubles.append(str(error))
         except OSError as error:
-            if error.errno not in _RUINED:
+            if not is_ruin(error):
                 raise
             troubles.append(f"{error.filename or candidate} cannot be read: {error.strerror}.")
     return None

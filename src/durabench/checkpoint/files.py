@@ -3,7 +3,8 @@
 import errno
 import fcntl
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -58,6 +59,17 @@ def make_directories(directory: StrPath) -> None:
         # Remove it, or a later save would find the directory and assume that it is durable.
         with suppress(OSError):
             directory.rmdir()
+        raise
+
+
+@contextmanager
+def errors_naming(path: StrPath) -> Iterator[None]:
+    """Add the path to an ``OSError`` that has none, as is the case for calls on a descriptor."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = os.fspath(path)
         raise
 
 

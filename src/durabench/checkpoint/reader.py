@@ -1,19 +1,27 @@
 """``durabench.load``, which reads a checkpoint and verifies its checksums."""
 
 import os
-import sys
+import pickle
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
 
 import torch
 from torch import UntypedStorage
 
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.files import StrPath
-from durabench.checkpoint.format import old_format, trees, unpickling
+from durabench.checkpoint.files import StrPath, errors_naming
+from durabench.checkpoint.format import (
+    kinds,
+    other_formats,
+    trees,
+    unpickling,
+    weights_only_rules,
+    zip_metadata,
+)
 from durabench.checkpoint.format.extraction import Extractor
+from durabench.checkpoint.format.kinds import FileKind
 from durabench.checkpoint.format.load_into import LoadTargets
 from durabench.checkpoint.format.unpickling import MapLocation
 from durabench.checkpoint.format.zip_entries import ZipEntry
@@ -31,7 +39,7 @@ def load(
     map_location: MapLocation = None,
     *,
     into: object = None,
-    weights_only: bool = True,
+    weights_only: bool | None = None,
 ) -> Any:
     """Load a file from ``save`` or ``torch.save``, or raise ``DamagedCheckpointError``.
 
@@ -40,19 +48,81 @@ def load(
     replaces that tensor in the result. If the file then proves to be damaged, those tensors may be
     partly filled.
     """
-    path = os.fspath(path)
-    with open(path, "rb") as file, collector_paused():
-        if file.read(len(old_format.MAGIC)) == old_format.MAGIC:
+    path, weights_only = os.fsdecode(path), weights_only_rules.resolve(weights_only)
+    with open(path, "rb") as file, collector_paused(), _explained(path, weights_only):
+        kind = kinds.identify(path, file)
+        if kind is not FileKind.ZIP:
+            loaded = other_formats.load(kind, path, file, map_location, weights_only)
             _warn_unchecked(path)
-            loaded = old_format.load(path, file, map_location, weights_only)
-            return loaded if into is None else LoadTargets(into, loaded, {}).fill(loaded)
+            return _filled(into, loaded)
         extractor = Extractor(path, file)
+        zip_metadata.check_readable(extractor, file)
         if not extractor.has_crcs:
             _warn_unchecked(path)
+        if zip_metadata.is_torchscript(extractor):
+            return _filled(into, _load_torchscript(extractor, file, map_location, weights_only))
         try:
             return _ArchiveLoad(extractor, map_location, weights_only).run(into)
         except unpickling.OverrunError:
             raise extractor.damage("a tensor was saved without all of its memory") from None
+
+
+def verify(path: StrPath) -> None:
+    """Raise ``DamagedCheckpointError`` if the file is damaged. None of its code is run."""
+    path = os.fsdecode(path)
+    with open(path, "rb") as file, errors_naming(path):
+        kind = kinds.identify(path, file)
+        if kind is FileKind.ZIP:
+            extractor = Extractor(path, file)
+            zip_metadata.check_readable(extractor, file)
+            extractor.verify()
+        else:
+            # These kinds have no checksums, so only a load can tell.
+            other_formats.load(kind, path, file, "cpu", weights_only=True)
+
+
+def read_record(path: StrPath, name: str) -> bytes | None:
+    """Return one record of a checkpoint, verified, or ``None`` if it was saved without that record."""
+    path = os.fsdecode(path)
+    with open(path, "rb") as file, errors_naming(path):
+        if kinds.identify(path, file) is not FileKind.ZIP:
+            return None
+        extractor = Extractor(path, file)
+        return extractor.read(name) if name in extractor.entries else None
+
+
+@contextmanager
+def _explained(path: str, weights_only: bool) -> Iterator[None]:
+    """Make each error of a load name the file, since torch's and pickle's own errors do not."""
+    try:
+        with errors_naming(path):
+            yield
+    except Exception as error:
+        if weights_only and isinstance(error, pickle.UnpicklingError):
+            raise pickle.UnpicklingError(
+                f"{path} holds more than weights_only allows. {weights_only_rules.way_out()} "
+                f"Torch's reason: {error}"
+            ) from None
+        if path not in str(error):
+            error.add_note(f"This happened while loading {path}.")
+        raise
+
+
+def _load_torchscript(
+    extractor: Extractor, file: BinaryIO, map_location: MapLocation, weights_only: bool
+) -> Any:
+    extractor.verify()
+    if weights_only:
+        raise ValueError(
+            f"{extractor.path} is a TorchScript program, which can run any code. "
+            f"{weights_only_rules.way_out()} Or use torch.jit.load."
+        )
+    file.seek(0)
+    return torch.jit.load(file, map_location)  # type: ignore[no-untyped-call]
+
+
+def _filled(into: object, loaded: Any) -> Any:
+    return loaded if into is None else LoadTargets(into, loaded, {}).fill(loaded)
 
 
 def _warn_unchecked(path: str) -> None:
@@ -68,10 +138,7 @@ class _ArchiveLoad:
         self._move = unpickling.mover(map_location)
         self._weights_only = weights_only
         self._pickled = extractor.read("data.pkl")
-        if "constants.pkl" in extractor.entries:
-            raise ValueError(f"{extractor.path} is a TorchScript program. Use torch.jit.load.")
-        order = extractor.read("byteorder") if "byteorder" in extractor.entries else b"little"
-        self._swap = order != sys.byteorder.encode()
+        self._swap = zip_metadata.needs_byte_swap(extractor)
         self._order = [each for each in extractor.entries.values() if each.name.startswith("data/")]
         self._unread = {entry.name: index for index, entry in enumerate(self._order)}
         self._ready: dict[str, UntypedStorage] = {}

@@ -2,29 +2,35 @@
 
 The file ``checkpoint.json``, called the index, lists the checkpoints that are kept. A save makes
 the new file durable, then the new index, and only then deletes old files.
+
+The index also gives the order of the saves, which the steps do not once a job has gone back or
+started afresh. In case the index is lost, each checkpoint holds a serial that rises with every save.
 """
 
 import json
 import operator
 import os
 import re
+import time
 import warnings
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from durabench.checkpoint import fallback, reader, writer
-from durabench.checkpoint.files import StrPath
+from durabench.checkpoint.errors import DamagedCheckpointError
+from durabench.checkpoint.files import StrPath, errors_naming
 from durabench.checkpoint.format.unpickling import MapLocation
 from durabench.checkpoint.io.locks import WriterLock, second_writer
 from durabench.checkpoint.io.replace import replacing
+from durabench.checkpoint.rotation import Rotation
 
 _INDEX = "checkpoint.json"
 _NAME = re.compile(r"iteration_(-?[0-9]+)\.pth")
 #: A tag is an empty file beside a checkpoint. It says that the saver may delete that checkpoint
 #: whenever the index does not list it. A file without a tag may be the user's, and is never deleted.
 _TAG = re.compile(rf"\.({_NAME.pattern})\.loose")
+_SERIAL_RECORD = ".saver_serial"
 _READ_ATTEMPTS = 20
 
 
@@ -41,6 +47,8 @@ class Saver:
         self._directory = Path(savedir).absolute()
         self._max_to_keep = max_to_keep
         self._lock = WriterLock(self._directory)
+        self._rotation = Rotation(self._directory)
+        self._serial = 0
         #: Every name that the index can hold unless another writer has changed it. It is ``None``
         #: until the index has been read under the current lock.
         self._known: set[str] | None = None
@@ -52,28 +60,36 @@ class Saver:
             if fresh:
                 self._known = None
             listed = self._names_to_carry_on()
+            older = self._candidates(listed, name)
+            self._serial = self._next_serial(listed)
             # If this save fails, the index still lists all of these, even files deleted by hand.
-            self._known = {*listed, name}
-            older = [old for old in listed if old != name and (self._directory / old).exists()]
-            kept = [*older, name][-self._max_to_keep :]
+            self._known = {*listed, *older, name}
+            unwanted = self._rotation.to_delete(older[::-1], self._max_to_keep - 1, self._verify)
+            kept = [*(old for old in older if old not in unwanted), name]
             # Tag the new file and those to be dropped first. Then, wherever a crash comes, a later
             # save knows that it may delete them.
             new = [] if os.path.lexists(self._directory / name) else [name]
-            for loose in (*new, *(other for other in older if other not in kept)):
+            for loose in (*new, *reversed(unwanted)):
                 (self._directory / f".{loose}.loose").touch()
-            writer.save(save_dict, self._directory / name)
+            serial = {_SERIAL_RECORD: b"%020d" % self._serial}
+            writer.save_with_records(save_dict, self._directory / name, serial)
             with replacing(self._directory / _INDEX) as index:
                 index.write(json.dumps({"all": kept, "latest": name}).encode())
             # Until now, the index on the disk could still have listed the old files.
             self._delete_loose(kept)
+            self._rotation.saved(name)
 
-    def restore(self, map_location: MapLocation = None, *, weights_only: bool = True) -> Any:
+    def restore(self, map_location: MapLocation = None, *, weights_only: bool | None = None) -> Any:
         """Return the newest state that verifies, or ``None`` if the directory never held one.
 
         It warns about each checkpoint that it had to skip, and raises ``DamagedCheckpointError`` if
         it had to skip them all.
         """
-        load = partial(reader.load, map_location=map_location, weights_only=weights_only)
+
+        def load(path: Path) -> Any:
+            with self._rotation.loading(path.name):
+                return reader.load(path, map_location, weights_only=weights_only)
+
         for _ in range(_READ_ATTEMPTS):
             listed, trouble = self._listed()
             troubles = [trouble] if trouble else []
@@ -106,6 +122,37 @@ class Saver:
     def _paths(self, names: list[str]) -> list[Path]:
         return [self._directory / name for name in reversed(names)]
 
+    def _verify(self, name: str) -> None:
+        reader.verify(self._directory / name)
+
+    def _candidates(self, listed: list[str], name: str) -> list[str]:
+        """Return the checkpoints that could be kept beside the new one, oldest first."""
+        older = [old for old in listed if old != name and (self._directory / old).exists()]
+        if self._rotation.suspects().isdisjoint(older):
+            return older
+        # A crash can leave a whole checkpoint that the index does not list. It is about to be
+        # deleted, but it is worth more than a damaged one.
+        loose = {tag[1] for tag in self._tags()} - {*listed, name}
+        return [*(old for old in self._on_disk() if old in loose), *older] if loose else older
+
+    def _next_serial(self, listed: list[str]) -> int:
+        """Return the time in nanoseconds, or more if the clock is behind the last save's."""
+        last = self._serial
+        if self._known is None and listed:
+            last = max(last, self._serial_of(listed[-1]))
+        return max(time.time_ns(), last + 1)
+
+    def _serial_of(self, name: str) -> int:
+        """Return a checkpoint's serial. It is 0 for one from another program or an earlier release."""
+        path = self._directory / name
+        with suppress(DamagedCheckpointError, OSError, ValueError):
+            return int(reader.read_record(path, _SERIAL_RECORD) or 0)
+        # The file may yet prove readable, so it must not pass for the oldest and be deleted first.
+        try:
+            return path.stat().st_mtime_ns
+        except FileNotFoundError:
+            return 0
+
     def _names_to_carry_on(self) -> list[str]:
         """Return the checkpoints that the next index starts from. Refuse if another writer was here."""
         listed, trouble = self._listed()
@@ -123,7 +170,8 @@ class Saver:
         """Return the checkpoints, oldest first, and what is wrong with the index, if anything."""
         path = self._directory / _INDEX
         try:
-            names, consistent = _parse_index(path.read_bytes())
+            with errors_naming(path):
+                names, consistent = _parse_index(path.read_bytes())
         except FileNotFoundError:
             names = self._on_disk()
             return names, f"{path} is missing." if names else ""
@@ -135,15 +183,20 @@ class Saver:
         return names, "" if consistent else doubt
 
     def _on_disk(self) -> list[str]:
+        """Return every checkpoint in the directory, oldest first: by serial, and then by step."""
         try:
             matches = filter(None, map(_NAME.fullmatch, os.listdir(self._directory)))
         except FileNotFoundError:
             return []
-        return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+        order = sorted((self._serial_of(match[0]), int(match[1]), match[0]) for match in matches)
+        return [name for _, _, name in order]
+
+    def _tags(self) -> list[re.Match[str]]:
+        return list(filter(None, map(_TAG.fullmatch, os.listdir(self._directory))))
 
     def _delete_loose(self, kept: list[str]) -> None:
         """Delete each tagged checkpoint that is not kept, and then every tag."""
-        for tag in filter(None, map(_TAG.fullmatch, os.listdir(self._directory))):
+        for tag in self._tags():
             try:
                 if tag[1] not in kept:
                     (self._directory / tag[1]).unlink(missing_ok=True)

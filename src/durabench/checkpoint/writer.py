@@ -1,7 +1,7 @@
 """``durabench.save``, which writes a checkpoint and returns once it is durable."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,12 +60,18 @@ def save(obj: object, path: StrPath) -> None:
 
     ``torch.load`` can read the file. A crash or an error leaves the old file or the new one, whole.
     """
+    save_with_records(obj, path, {})
+
+
+def save_with_records(obj: object, path: StrPath, extra_records: Mapping[str, bytes]) -> None:
+    """Work like ``save``, and add these small records to the file. ``torch.load`` ignores them."""
     path, phases_s = absolute(path), dict[str, float]()
     with timed(phases_s, Phase.SERIALIZE):
         captured, storages = capture(obj)
         records = archive.place_storages(captured.sizes_bytes)
         pickled = captured.pickle()
-    write_archive(path, pickled, records, partial(_put_live, records, storages), phases_s)
+    put_storages = partial(_put_live, records, storages)
+    write_archive(path, pickled, records, put_storages, phases_s, extra_records=extra_records)
 
 
 def write_archive(
@@ -75,6 +81,7 @@ def write_archive(
     put_storages: Callable[[ChunkStream], list[int]],
     phases_s: dict[str, float],
     paced: Callable[[Iterable[int]], Iterable[int]] = iter,
+    extra_records: Mapping[str, bytes] | None = None,
 ) -> Receipt:
     """Write a checkpoint file durably. Both the blocking and the background save end here.
 
@@ -85,6 +92,7 @@ def write_archive(
     # No .format_version record is written. It would tell torch that the records have torch's own
     # order and padding.
     contents = {b"data.pkl": pickled, b"byteorder": sys.byteorder.encode(), b"version": b"3\n"}
+    contents |= {name.encode(): data for name, data in (extra_records or {}).items()}
     sizes_bytes = ((archive.FOLDER + name, len(data)) for name, data in contents.items())
     last_records = archive.place(sizes_bytes, archive.end_of(storage_records))
     records = [*storage_records, *last_records]

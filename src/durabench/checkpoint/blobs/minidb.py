@@ -24,6 +24,7 @@ from torch import Tensor
 from durabench.checkpoint.blobs.messages import BlobProto, add_integers
 from durabench.checkpoint.blobs.types import Blob, StoredBlob, flattened
 from durabench.checkpoint.errors import DamagedCheckpointError
+from durabench.checkpoint.files import errors_naming
 from durabench.checkpoint.io import memory
 
 CHUNK_ELEMENTS = 1_000_000
@@ -101,7 +102,7 @@ def _messages(text: str, blob: Blob) -> Iterator[tuple[bytes, Any]]:
 def read(path: Path, names: Collection[str] | None = None) -> Iterator[StoredBlob]:
     """Yield each blob once all of its chunks are read. Damage may still be raised after the last."""
     wanted = None if names is None else {name.encode() for name in names}
-    with path.open("rb") as file:
+    with path.open("rb") as file, errors_naming(path):
         file_bytes = os.fstat(file.fileno()).st_size
         try:
             yield from _blobs(_records(file, file_bytes, wanted), file_bytes)

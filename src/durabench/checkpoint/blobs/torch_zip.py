@@ -35,7 +35,7 @@ def read(path: Path, names: Collection[str] | None) -> Iterator[StoredBlob]:
         origins[storage._cdata] = origin
         return storage
 
-    contents = reader.load(path, stay)
+    contents = reader.load(path, stay, weights_only=True)
     if not isinstance(contents, dict):
         raise ValueError(f"{path} holds no dict of blobs. Read it with durabench.load.")
     for name in list(contents):

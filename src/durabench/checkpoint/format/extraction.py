@@ -3,6 +3,7 @@
 import errno
 import os
 import struct
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,9 @@ _PARSE_ERRORS = (
     OverflowError,
     struct.error,
 )
+#: A damaged offset causes a seek before the start of the file, which gives EINVAL. Any other errno
+#: is a failure of the system, and says nothing about the file.
+_NO_FAILURE = (None, errno.EINVAL)
 
 
 class Extractor:
@@ -50,6 +54,11 @@ class Extractor:
         if self.extract([(self.entries[name], memory.address_of(data))]):
             raise self.damage(f"its record {name} fails its checksum")
         return bytes(data)
+
+    def verify(self) -> None:
+        """Check every record against its CRC, and keep none of them in memory."""
+        if damaged := self.extract([(entry, None) for entry in self.entries.values()]):
+            raise self.damage(f"its record {damaged[0].name} fails its checksum")
 
     def extract(self, wanted: Sequence[tuple[ZipEntry, int | None]]) -> list[ZipEntry]:
         """Read each record to its address in memory, and return the entries that are damaged.
@@ -87,11 +96,13 @@ class Extractor:
     @contextmanager
     def _parsing(self) -> Iterator[None]:
         """Turn the errors that a damaged zip causes into ``DamagedCheckpointError``."""
+        handled_by_caller = sys.exception()
         try:
             yield
         except (*_PARSE_ERRORS, zlib.error, OSError) as error:
-            # A damaged offset causes a seek before the start of the file, which gives EINVAL. Any
-            # other errno is a failure of the system, and says nothing about the file.
-            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-                raise
+            # ``zipfile`` turns a failed read of the file's end into "not a zip file".
+            cause = error.__context__ if isinstance(error, zipfile.BadZipFile) else error
+            failed_here = cause is not handled_by_caller
+            if failed_here and isinstance(cause, OSError) and cause.errno not in _NO_FAILURE:
+                raise cause from None
             raise self.damage(f"it is cut short, torn, or not a checkpoint ({error})") from error

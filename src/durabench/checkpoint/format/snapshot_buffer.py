@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import warnings
 import weakref
 from collections import deque
 from functools import partial
@@ -27,6 +28,7 @@ _SHARED_COPY_BYTES = 32 << 10
 _WRITE_BYTES = 16 << 20
 _CRC_BYTES = 64 << 20
 _CUDA_HOST_REGISTER_PORTABLE = 1
+_CUDA_SUCCESS = 0
 
 #: One copy: the target address, the source address, and the number of bytes.
 _Move = tuple[int, int, int]
@@ -40,6 +42,7 @@ class SnapshotBuffer:
         self._sizes_bytes: list[int] = []
         self._buffer = AlignedBuffer(1)
         self._unpin: weakref.finalize[[int, AlignedBuffer], SnapshotBuffer] | None = None
+        self._tried_pinning = False
 
     def take(self, captured: CapturedObject, storages: list[UntypedStorage]) -> None:
         """Copy the storages. Once this returns, the tensors are free to change."""
@@ -70,6 +73,7 @@ class SnapshotBuffer:
         if self._unpin:
             self._unpin()
         self.records, self._sizes_bytes, self._buffer, self._unpin = [], [], AlignedBuffer(1), None
+        self._tried_pinning = False
 
     def _fit(self, sizes_bytes: list[int]) -> None:
         """Lay out the records for storages of these sizes, and grow the buffer if they need it."""
@@ -110,7 +114,7 @@ class SnapshotBuffer:
                     host_storages.append(storage)
                 elif record.size_bytes:
                     if on_gpu := storage.device.type == "cuda":
-                        self._pin()
+                        self._pin(storage.device)
                         gpus.add(storage.device)
                     target = self._buffer.tensor(record.payload, record.size_bytes)
                     target.copy_(memory.as_bytes(storage), non_blocking=on_gpu)
@@ -119,20 +123,35 @@ class SnapshotBuffer:
             for gpu in gpus:
                 torch.cuda.current_stream(gpu).synchronize()
 
-    def _pin(self) -> None:
-        """Pin the buffer in place, for fast copies from a GPU.
+    def _pin(self, gpu: torch.device) -> None:
+        """Pin the buffer in place, for fast copies from a GPU. If CUDA refuses, copies are slower.
 
         Torch's own pinned allocator would round the size up to a power of two.
         """
-        if self._unpin:
+        if self._tried_pinning:
             return
+        self._tried_pinning = True
+        # CUDA keeps a failure as the thread's last error, and torch would raise that at the next
+        # kernel launch. So the call is made on a thread that launches none.
+        with ThreadPool(1) as pool:
+            pool.submit(partial(self._register, gpu))
+        if not self._unpin:
+            warnings.warn(
+                f"CUDA would not pin {self._buffer.size_bytes >> 20} MiB of memory, so background "
+                "saves will stall for longer. Check `ulimit -l` and the free memory.",
+                stacklevel=1,
+            )
+
+    def _register(self, gpu: torch.device) -> None:
         buffer = self._buffer
-        status = torch.cuda.cudart().cudaHostRegister(  # type: ignore[no-untyped-call]
-            buffer.address, buffer.size_bytes, _CUDA_HOST_REGISTER_PORTABLE
-        )
-        torch.cuda.check_error(status)
-        self._unpin = weakref.finalize(self, _unpin, os.getpid(), buffer)
-        self._unpin.atexit = False
+        # A new thread starts on GPU 0, where this process may have no business.
+        with torch.cuda.device(gpu):
+            status = torch.cuda.cudart().cudaHostRegister(  # type: ignore[no-untyped-call]
+                buffer.address, buffer.size_bytes, _CUDA_HOST_REGISTER_PORTABLE
+            )
+        if int(status) == _CUDA_SUCCESS:
+            self._unpin = weakref.finalize(self, _unpin, os.getpid(), buffer)
+            self._unpin.atexit = False
 
 
 def _unpin(pinned_by: int, buffer: AlignedBuffer) -> None:

@@ -52,10 +52,6 @@ def unpickle(
         # whatever was in that memory.
         if any(storage.nbytes() != size_bytes for storage, size_bytes in sizes_bytes):
             raise OverrunError
-    except pickle.UnpicklingError as error:
-        if weights_only:
-            error.add_note("If you trust whoever made this file, load it with weights_only=False.")
-        raise
     finally:
         serialization._serialization_tls.map_location = None
         # The unpickler refers to itself, and would keep the tensors until a garbage collection.
@@ -79,6 +75,8 @@ class _TrustingUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         # Torch's storage classes are deprecated, and would warn when asked for their dtype.
-        if module == "torch" and name in torch.storage._storage_type_to_dtype_map():
+        in_torch = module.partition(".")[0] == "torch"
+        if in_torch and name in torch.storage._storage_type_to_dtype_map():
             return serialization.StorageType(name)  # type: ignore[no-untyped-call]
-        return super().find_class(module, name)
+        # Torch 1.9 renamed this module, and older files still use its former name.
+        return super().find_class("torch._tensor" if module == "torch.tensor" else module, name)

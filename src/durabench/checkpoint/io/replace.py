@@ -16,11 +16,12 @@ from durabench.checkpoint.files import (
     NOT_OFFERED,
     StrPath,
     absolute,
+    errors_naming,
     flush_directory,
     flush_file,
     make_directories,
 )
-from durabench.checkpoint.io import siblings
+from durabench.checkpoint.io import mount_check, siblings
 from durabench.phases import Phase, timed
 
 
@@ -33,11 +34,12 @@ def replacing(path: StrPath, phases_s: dict[str, float] | None = None) -> Iterat
     """
     phases_s = {} if phases_s is None else phases_s
     final = Path(os.path.realpath(absolute(path)))
-    with _errors_naming(final):
+    with errors_naming(final):
         old = _replaceable(final)
         make_directories(final.parent)
         # Clear the siblings of killed saves first, because this save may need their space.
         siblings.clear_abandoned(final.parent)
+        mount_check.check(final.parent)
         with _sibling(final.parent, old) as (staged, lock):
             # Write through a second descriptor. It is closed before the rename, so an error at close
             # stops the save, while the first descriptor keeps the lock until after the rename.
@@ -123,15 +125,4 @@ def _flush_new_name(final: Path) -> None:
         flush_directory(final.parent)
     except OSError as error:
         error.add_note("The new file is in place, but its directory could not be flushed.")
-        raise
-
-
-@contextmanager
-def _errors_naming(final: Path) -> Iterator[None]:
-    """Add the path to an ``OSError`` that has none, as is the case for calls on a descriptor."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno and error.filename is None:
-            error.filename = str(final)
         raise

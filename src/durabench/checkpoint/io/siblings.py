@@ -22,10 +22,14 @@ _ATTEMPTS = 100
 ABANDONED_AFTER_S = 3600
 
 
+def new_path(directory: Path) -> Path:
+    return directory / f".durabench-{_host()}-{os.urandom(8).hex()}.tmp"
+
+
 def create(directory: Path, mode: int) -> tuple[Path, int]:
     """Create a sibling, and return its path and a descriptor that holds its lock."""
     for _ in range(_ATTEMPTS):
-        path = directory / f".durabench-{_host()}-{os.urandom(8).hex()}.tmp"
+        path = new_path(directory)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         claimed = False
         try:

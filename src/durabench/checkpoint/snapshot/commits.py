@@ -7,6 +7,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from durabench.checkpoint.errors import DamagedCheckpointError
+from durabench.checkpoint.files import errors_naming
 from durabench.checkpoint.io.replace import replacing
 
 _VERSION = 1
@@ -34,7 +35,8 @@ def write(commit: Commit, path: Path) -> None:
 
 def read(path: Path, epoch: int) -> Commit:
     try:
-        fields = json.loads(path.read_bytes())
+        with errors_naming(path):
+            fields = json.loads(path.read_bytes())
         if not isinstance(fields, dict) or fields.pop("crc32", None) != _crc_of(fields):
             raise ValueError("it fails its checksum")
     except (ValueError, RecursionError) as error:
@@ -48,7 +50,7 @@ def read(path: Path, epoch: int) -> Commit:
 
 def crc_of_file(path: Path) -> int:
     crc, buffer = 0, memoryview(bytearray(_READ_BYTES))
-    with path.open("rb", buffering=0) as file:
+    with path.open("rb", buffering=0) as file, errors_naming(path):
         while count := file.readinto(buffer):
             crc = crc32(buffer[:count], crc)
     return crc

@@ -7,6 +7,8 @@ epoch is either the old save or the new one, whole.
 
 import errno
 import operator
+import os
+import time
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, suppress
@@ -20,6 +22,7 @@ from durabench.checkpoint.blobs import store
 from durabench.checkpoint.errors import DamagedCheckpointError
 from durabench.checkpoint.files import flush_directory
 from durabench.checkpoint.io.locks import WriterLock
+from durabench.checkpoint.rotation import Rotation
 from durabench.checkpoint.snapshot import commits, states
 from durabench.checkpoint.snapshot.commits import Commit
 from durabench.checkpoint.snapshot.file_names import FileNames, StagedFile
@@ -45,6 +48,8 @@ class EpochStore:
         self._checksummed = store.find_type(db_type).checksummed
         self._max_to_keep = max_to_keep
         self._serial: int | None = None
+        #: To the rotation, an epoch goes by the name of its commit file.
+        self._rotation = Rotation(names.directory)
 
     def save(self, epoch: int, nodes: Mapping[str, Mapping[str, Any]]) -> None:
         epoch = _checked(epoch)
@@ -112,7 +117,7 @@ class EpochStore:
         if held.enter_context(self.lock.writing()):
             self._serial = None
         if self._serial is None:
-            self._serial = max((commit.serial for commit in self._commits()[0]), default=0)
+            self._serial = self._highest_serial()
         self._serial += 1
         committed = self.names.committed()
         if not committed and not self.names.written():
@@ -123,6 +128,13 @@ class EpochStore:
         staged = [file.epoch for file in self.names.all_staged()]
         return self._serial, epoch in committed + staged
 
+    def _highest_serial(self) -> int:
+        whole, unreadable = self._commits()
+        highest = max((commit.serial for commit in whole), default=0)
+        # A commit that cannot be read now may be readable later, and must not then outrank this
+        # save. No count of saves comes near the time in nanoseconds.
+        return max(highest, time.time_ns()) if unreadable else highest
+
     def _write(self, file: StagedFile, again: bool, state: Mapping[str, Any]) -> int | None:
         path = self.names.staged(file) if again else self.names.node(file.node, file.epoch)
         store.save(states.to_blobs(state, list(file)), path, self._db_type)
@@ -132,11 +144,12 @@ class EpochStore:
         commits.write(commit, self.names.commit(commit.epoch))
         # The save is durable whatever happens next, and the next save finishes any tidying that
         # fails.
-        for tidy in (self._settle_staged, self._delete_old):
+        for tidy in (self._settle_staged, lambda: self._delete_old(commit)):
             try:
                 tidy()
             except OSError as error:
                 warnings.warn(f"An old file could not be cleared away: {error}", stacklevel=1)
+        self._rotation.saved(self._name_of(commit))
 
     def _settle_staged(self) -> None:
         """Move each committed staged file into place, and delete the other staged files."""
@@ -151,16 +164,31 @@ class EpochStore:
             else:
                 self.names.staged(file).unlink()
 
-    def _delete_old(self) -> None:
+    def _delete_old(self, newest: Commit) -> None:
         if self._max_to_keep is None:
             return
+        older = {self._name_of(old): old for old in self._commits()[0] if old.epoch != newest.epoch}
+        present = set(os.listdir(self.names.directory))
+        for name, old in list(older.items())[: self._max_to_keep - 1]:
+            if any(self.names.node(node, old.epoch).name not in present for node in old.nodes):
+                self._rotation.suspect(name)
+        unwanted = self._rotation.to_delete(
+            list(older), self._max_to_keep - 1, lambda name: self._verify(older[name])
+        )
         # Go newest first, so that an epoch that cannot be deleted does not block the deletion of
         # every later one.
-        for old in self._commits()[0][self._max_to_keep :]:
+        for old in (older[name] for name in unwanted):
             for node in old.nodes:
                 self.names.node(node, old.epoch).unlink(missing_ok=True)
             # Delete the commit last. After a crash, it tells the next save to finish the deletion.
             self.names.commit(old.epoch).unlink()
+
+    def _verify(self, commit: Commit) -> None:
+        for node in commit.nodes:
+            self._read(commit, node, "cpu")
+
+    def _name_of(self, commit: Commit) -> str:
+        return self.names.commit(commit.epoch).name
 
     def _commits(self) -> tuple[list[Commit], list[str]]:
         """Return the readable commits, latest first, and what is wrong with each of the others."""
@@ -188,7 +216,10 @@ class EpochStore:
             raise ValueError(f"{path} is for the nodes {saved}, but this job has {asked}.")
         nodes = commit.nodes if own is None else own
         loaded: dict[str, NodeState] = {}
-        self.ranks.on_each(lambda: loaded.update({n: self._read(commit, n, device) for n in nodes}))
+        with self._rotation.loading(self._name_of(commit)):
+            self.ranks.on_each(
+                lambda: loaded.update({n: self._read(commit, n, device) for n in nodes})
+            )
         return loaded
 
     def _read(self, commit: Commit, node: str, device: Device) -> NodeState:
@@ -202,7 +233,7 @@ class EpochStore:
         crc = commit.nodes[node]
         if crc is not None and crc != commits.crc_of_file(path):
             raise DamagedCheckpointError(f"{path} is damaged: it fails its commit's checksum.")
-        blobs = store.load(path, None, self._db_type, device is None, device or "cpu")
+        blobs = store.load(path, None, commit.db_type, device is None, device or "cpu")
         if states.stamp_of(blobs) != [node, commit.epoch, commit.serial]:
             raise DamagedCheckpointError(f"{path} is from another save than its commit.")
         return states.from_blobs(blobs)
