@@ -1,10 +1,8 @@
 """Finds the strategy that a user named. A new adapter is a module and a row in ``NAMED``."""
 
 import importlib
+from contextlib import suppress
 from typing import Any
-
-# torch.save and torch.load import this on first use, which would be anew in every forked child.
-import torch.utils.serialization  # noqa: F401
 
 from durabench.records.errors import BadInputError
 from durabench.records.names import choose, hint, quoted
@@ -16,6 +14,11 @@ from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.recipes import recipe_spec
 from durabench.strategies.systems import SYSTEMS
 from durabench.strategies.user import user_spec
+
+# torch.save and torch.load import this on first use, which would be anew in every forked child.
+# Torch 2.6 does not have it.
+with suppress(ImportError):
+    importlib.import_module("torch.utils.serialization")
 
 #: For each name: its module in this package, and the arguments for that module's ``spec``.
 NAMED: dict[str, tuple[str, dict[str, Any]]] = {

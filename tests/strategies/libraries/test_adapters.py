@@ -16,6 +16,7 @@ from durabench.records.errors import BadInputError
 from durabench.records.verdicts import Verdict
 from durabench.strategies.contract import wait_for_acknowledgement
 from durabench.strategies.libraries import LIBRARIES
+from durabench.strategies.libraries.lightning import checkpoints_to_try
 from durabench.strategies.libraries.stand_in_job import StandInJob
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
@@ -116,6 +117,32 @@ def test_trainer_resumes_without_a_word_when_the_optimizer_has_gone(tmp_path):
     judgement = judged(subject, tmp_path)
     assert judgement.verdict is Verdict.CORRUPT
     assert judgement.detail.startswith("missing: optimizer.")
+
+
+def test_lightnings_fallback_compares_steps_and_versions_as_numbers(tmp_path):
+    names = [
+        "last-v1.ckpt",
+        "last.ckpt",
+        "epoch=0-step=10-v1.ckpt",
+        "epoch=0-step=10.ckpt",
+        "epoch=0-step=9.ckpt",
+    ]
+    for name in [*names, "tmpab12"]:
+        (tmp_path / name).touch()
+    assert [path.name for path in checkpoints_to_try(tmp_path)] == names
+
+
+@pytest.mark.parametrize(
+    ("name", "newest"), [("dcp+steps", "step-1/.metadata"), ("ignite+keep2", "checkpoint_2.pt")]
+)
+def test_only_a_fallback_passes_over_an_empty_file(name, newest, tmp_path):
+    subject = saved(library(name), tmp_path, 1)
+    os.truncate(tmp_path / newest, 0)
+    assert judged(subject, tmp_path).verdict is Verdict.LOST
+    falling_back = StrategySubject(library(f"{name}+fallback"), BANK, 1, LIMIT_S)
+    # Step 1 is not yet acknowledged here, so the judge goes on to save over the damage.
+    judgement = falling_back.judge(tmp_path, b"begin 1\n")
+    assert (judgement.verdict, judgement.loaded_step) == (Verdict.INTACT, 0)
 
 
 def test_dcp_names_the_cause_of_an_error(tmp_path):

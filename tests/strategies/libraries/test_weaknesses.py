@@ -34,7 +34,9 @@ def killed_before(action, file, strategy, scratch):
     ("name", "safer", "action", "file"),
     [
         pytest.param("dcp", "dcp+steps", "write", ".distcp", id="dcp overwrites its folder"),
-        pytest.param("ignite", "ignite+keep2", "write", "tmp", id="ignite deletes first"),
+        pytest.param(
+            "ignite+include-self", "ignite+keep2", "write", "tmp", id="ignite deletes first"
+        ),
         pytest.param(
             "trainer", "trainer+fallback", "open", "trainer_state", id="trainer takes the newest"
         ),
@@ -58,6 +60,10 @@ def test_accelerate_deletes_before_it_saves(tmp_path):
     assert (verdict(1), verdict(2)) == (Verdict.LOST, Verdict.INTACT)
 
 
+def test_ignite_by_default_goes_back_to_the_step_that_it_resumed_from(tmp_path):
+    assert killed_before("write", "tmp", library("ignite"), tmp_path) is Verdict.ROLLED_BACK
+
+
 def test_ignite_that_remembers_its_files_trips_over_one_it_had_deleted(tmp_path):
     strategy = library("ignite+keep2", include_self=True)
     assert killed_before("write", "tmp", strategy, tmp_path) is Verdict.STUCK
@@ -66,6 +72,8 @@ def test_ignite_that_remembers_its_files_trips_over_one_it_had_deleted(tmp_path)
 def test_lightning_copies_over_last_ckpt_from_another_filesystem(tmp_path, tmpdir_elsewhere):
     assert killed_before("write", "last.ckpt", library("lightning"), tmp_path) is Verdict.LOST
     assert list(tmpdir_elsewhere.iterdir()) == []
+    fallback = library("lightning+fallback")
+    assert killed_before("write", "last.ckpt", fallback, tmp_path) is Verdict.INTACT
     beside = library("lightning+tmpdir")
     assert killed_before("rename", "last.ckpt", beside, tmp_path) is Verdict.INTACT
 

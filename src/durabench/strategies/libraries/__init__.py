@@ -1,7 +1,7 @@
 """Adapters for real libraries, each driven through its own public ways to save and to resume.
 
 Importing this package imports none of the libraries. A name with a ``+word`` is another way to use
-the same library, and usually a safer one.
+the same library. ``+fallback`` adds resuming code of our own, which passes over what does not load.
 """
 
 from typing import Any
@@ -12,14 +12,18 @@ LIBRARIES: dict[str, tuple[str, dict[str, Any]]] = {
     "dcp+async": ("libraries.dcp", {"background": True}),
     "dcp+steps": ("libraries.dcp", {"steps": True}),
     "dcp+steps+async": ("libraries.dcp", {"steps": True, "background": True}),
+    "dcp+steps+fallback": ("libraries.dcp", {"steps": True, "fallback": True}),
     "save-file": ("libraries.save_file", {}),
     "safetensors": ("libraries.save_file", {}),
     "lightning": ("libraries.lightning", {}),
     "lightning+tmpdir": ("libraries.lightning", {"stage_beside": True}),
+    "lightning+fallback": ("libraries.lightning", {"fallback": True}),
     "trainer": ("libraries.trainer", {}),
     "trainer+fallback": ("libraries.trainer", {"fallback": True}),
     "accelerate": ("libraries.accelerate", {}),
     "accelerate+fallback": ("libraries.accelerate", {"fallback": True}),
     "ignite": ("libraries.ignite", {}),
-    "ignite+keep2": ("libraries.ignite", {"n_saved": 2, "include_self": False}),
+    "ignite+keep2": ("libraries.ignite", {"n_saved": 2}),
+    "ignite+keep2+fallback": ("libraries.ignite", {"n_saved": 2, "fallback": True}),
+    "ignite+include-self": ("libraries.ignite", {"include_self": True}),
 }

@@ -1,6 +1,7 @@
 """The adapter for ``torch.distributed.checkpoint``: ``save`` or ``async_save``, and ``load``.
 
 With a process group, every rank calls these together on one directory, each with its own keys.
+Without one, the library works alone unasked, so nothing passes ``no_dist``, which older releases lack.
 """
 
 import shutil
@@ -12,8 +13,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, RankSupport, State, StrategySpec
 from durabench.strategies.libraries.extras import require
+from durabench.strategies.libraries.naming import variant_name
 from durabench.strategies.libraries.numbered import newest_first
 from durabench.strategies.libraries.stand_in_job import placeholder_tensors
 
@@ -34,7 +37,6 @@ class DcpOneFolder:
         self._directory = directory
         self._layout = layout
         self._background = background
-        self._alone = not dist.is_initialized()
         self._in_flight: list[Future[None]] = []
 
     def save(self, state: State, step: int) -> Future[None] | None:
@@ -42,7 +44,7 @@ class DcpOneFolder:
         wait(self._in_flight)
         save = self._dcp.async_save if self._background else self._dcp.save
         with self._unwrapped_errors():
-            saving = save(state, checkpoint_id=self._folder(step), no_dist=self._alone)
+            saving = save(state, checkpoint_id=self._folder(step))
         if not self._background:
             self._rotate(step)
             return None
@@ -53,21 +55,21 @@ class DcpOneFolder:
 
     def load(self) -> State | None:
         wait(self._in_flight)
-        folder = self._resumed_folder()
-        if folder is None:
-            return None
+        return first_that_loads(self._folders_to_try(), self._load_from)
+
+    def _load_from(self, folder: Path) -> State:
         state = placeholder_tensors(self._layout)
         with self._unwrapped_errors():
-            self._dcp.load(state, checkpoint_id=folder, no_dist=self._alone)
+            self._dcp.load(state, checkpoint_id=folder)
         return state
 
     def _folder(self, step: int) -> Path:
         return self._directory / "checkpoint"
 
-    def _resumed_folder(self) -> Path | None:
+    def _folders_to_try(self) -> list[Path]:
         # An empty folder is no checkpoint. A faster rank may already have made it for its first
         # save, but no rank writes in it before all have begun to save.
-        return self._folder(0) if any(self._folder(0).glob("*")) else None
+        return [self._folder(0)] if any(self._folder(0).glob("*")) else []
 
     def _rotate(self, step: int) -> None:
         """Delete old checkpoints. With one folder there are none."""
@@ -100,30 +102,40 @@ class DcpFolderPerStep(DcpOneFolder):
     """Saves each step to a folder of its own.
 
     The library neither deletes old folders nor chooses one to resume from, so this class does both.
+    It resumes from the newest folder that has metadata, or with ``fallback`` from the newest that loads.
     """
+
+    def __init__(self, directory: Path, layout: Layout, background: bool, fallback: bool) -> None:
+        super().__init__(directory, layout, background)
+        self._fallback = fallback
 
     def _folder(self, step: int) -> Path:
         return self._directory / f"step-{step}"
 
-    def _resumed_folder(self) -> Path | None:
+    def _folders_to_try(self) -> list[Path]:
         folders = newest_first(self._directory, _STEP).values()
-        return next((folder for folder in folders if (folder / _METADATA).exists()), None)
+        finished = [folder for folder in folders if (folder / _METADATA).exists()]
+        return finished if self._fallback else finished[:1]
 
     def _rotate(self, step: int) -> None:
-        if self._alone or dist.get_rank() == 0:
+        if not dist.is_initialized() or dist.get_rank() == 0:
             folders = newest_first(self._directory, _STEP)
             for number in [number for number in folders if number <= step][_KEPT_STEPS:]:
                 shutil.rmtree(folders[number])
 
 
-def spec(steps: bool = False, background: bool = False) -> StrategySpec:
+def spec(steps: bool = False, background: bool = False, fallback: bool = False) -> StrategySpec:
     require("dcp", ["torch.distributed.checkpoint"], lazy=[_LAZY])
-    kind = DcpFolderPerStep if steps else DcpOneFolder
-    name = "dcp+steps" if steps else "dcp"
+
+    def build(directory: Path, layout: Layout) -> DcpOneFolder:
+        if steps:
+            return DcpFolderPerStep(directory, layout, background, fallback)
+        return DcpOneFolder(directory, layout, background)
+
     return StrategySpec(
-        name=f"{name}+async" if background else name,
+        name=variant_name("dcp", {"steps": steps, "async": background, "fallback": fallback}),
         format="own",
-        build=lambda directory, layout: kind(directory, layout, background),
+        build=build,
         keeps=_KEPT_STEPS if steps else 1,
         in_place=not steps,
         copies=1 if background else 0,

@@ -3,20 +3,28 @@
 from pathlib import Path
 from typing import Any
 
+from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries.extras import require
+from durabench.strategies.libraries.naming import variant_name
 from durabench.strategies.libraries.numbered import newest_first
 from durabench.strategies.libraries.stand_in_job import StandInJob
 
 
 class Ignite:
-    """Saves by running one epoch of an ignite engine, and resumes from the highest-numbered file."""
+    """Saves by running one epoch of an ignite engine, and resumes from the highest-numbered file.
 
-    def __init__(self, directory: Path, layout: Layout, n_saved: int, include_self: bool) -> None:
+    With ``fallback``, it resumes from the highest-numbered file that loads.
+    """
+
+    def __init__(
+        self, directory: Path, layout: Layout, n_saved: int, include_self: bool, fallback: bool
+    ) -> None:
         from ignite.engine import Engine, Events
         from ignite.handlers import Checkpoint, DiskSaver
 
         self._directory = directory
+        self._fallback = fallback
         self._job = job = StandInJob(layout)
         self._engine = Engine(lambda engine, batch: None)
         objects = {"trainer": self._engine, "model": job.model, "optimizer": job.optimizer}
@@ -33,21 +41,27 @@ class Ignite:
 
     def load(self) -> State | None:
         # The library has no way to find the newest file.
-        files = newest_first(self._directory, r"checkpoint_([0-9]+)\.pt")
-        if not files:
-            return None
+        files = list(newest_first(self._directory, r"checkpoint_([0-9]+)\.pt").values())
+        return first_that_loads(files if self._fallback else files[:1], self._resume)
+
+    def _resume(self, file: Path) -> State | None:
         with self._job.newly_built():
-            self._handler.load_objects(self._to_load, files[max(files)])
+            self._handler.load_objects(self._to_load, file)
             return self._job.restored()
 
 
-def spec(n_saved: int = 1, include_self: bool = True) -> StrategySpec:
-    """Without ``include_self``, a resumed job never deletes the files from before the resume."""
+def spec(n_saved: int = 1, include_self: bool = False, fallback: bool = False) -> StrategySpec:
+    """Describe the strategy. The defaults are the library's own.
+
+    Without ``include_self``, a resumed job never deletes the files from before the resume. A crash then
+    sends it back to those, where a job that never resumed would have nothing left.
+    """
     require("ignite", ["ignite.engine", "ignite.handlers"])
+    options = {f"keep{n_saved}": n_saved != 1, "include-self": include_self, "fallback": fallback}
     return StrategySpec(
-        name="ignite" if n_saved == 1 else f"ignite+keep{n_saved}",
+        name=variant_name("ignite", options),
         format="own",
-        build=lambda directory, layout: Ignite(directory, layout, n_saved, include_self),
+        build=lambda directory, layout: Ignite(directory, layout, n_saved, include_self, fallback),
         keeps=n_saved if include_self else n_saved + 1,
         # It deletes the oldest checkpoint before it writes the new one.
         in_place=True,

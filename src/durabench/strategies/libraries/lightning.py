@@ -3,6 +3,7 @@
 import atexit
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,11 +11,18 @@ from typing import Any
 
 import torch
 
+from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import staging
 from durabench.strategies.libraries.extras import forget_launcher, require
 from durabench.strategies.libraries.loop import SteppedLoop
+from durabench.strategies.libraries.naming import variant_name
 from durabench.strategies.libraries.stand_in_job import StandInJob
+
+#: The names that ``ModelCheckpoint`` gives. It adds ``-v1``, ``-v2`` and so on to one that is taken.
+_CHECKPOINT = re.compile(
+    r"(?:last|epoch=[0-9]+-step=(?P<step>[0-9]+))(?:-v(?P<version>[0-9]+))?\.ckpt"
+)
 
 
 def _module(job: StandInJob, loop: SteppedLoop) -> Any:
@@ -40,18 +48,31 @@ def _module(job: StandInJob, loop: SteppedLoop) -> Any:
     return PausingModule()
 
 
+def checkpoints_to_try(directory: Path) -> list[Path]:
+    """Return the checkpoints to resume from: ``last.ckpt``, and then the steps from the newest down."""
+    ranks = {
+        path: (match["step"] is None, int(match["step"] or 0), int(match["version"] or 0))
+        for path in directory.iterdir()
+        if (match := _CHECKPOINT.fullmatch(path.name))
+    }
+    return sorted(ranks, key=ranks.__getitem__, reverse=True)
+
+
 class Lightning:
     """Saves by running one step of a Lightning trainer.
 
     Lightning writes a temporary file first. With ``stage_beside``, that file is in the checkpoint's
-    own directory, and otherwise it is under ``TMPDIR``.
+    own directory, and otherwise it is under ``TMPDIR``. With ``fallback``, it resumes from the file
+    of the newest step that loads if ``last.ckpt`` does not.
     """
 
-    def __init__(self, directory: Path, layout: Layout, stage_beside: bool) -> None:
+    def __init__(self, directory: Path, layout: Layout, stage_beside: bool, fallback: bool) -> None:
         forget_launcher()
         self._directory = directory
+        self._layout = layout
         self._job = StandInJob(layout)
         self._stage_beside = stage_beside
+        self._fallback = fallback
         self._loop: SteppedLoop | None = None
         if not stage_beside:
             staging.sweep()
@@ -62,8 +83,16 @@ class Lightning:
             loop.step()
 
     def load(self) -> State | None:
+        if self._fallback:
+            paths = checkpoints_to_try(self._directory)
+            return first_that_loads(paths, lambda path: self._resume(str(path)))
+        return self._resume("last")
+
+    def _resume(self, ckpt_path: str) -> State | None:
+        # Build a new job, so that a failed attempt leaves nothing in the model or the optimizer.
+        self._job = StandInJob(self._layout)
         with self._job.newly_built():
-            self._fit(ckpt_path="last")
+            self._fit(ckpt_path)
             return self._job.restored()
 
     def _fit(self, ckpt_path: str | None) -> SteppedLoop:
@@ -102,15 +131,15 @@ def _sweep_at_exit() -> None:
     atexit.register(staging.sweep)
 
 
-def spec(stage_beside: bool = False) -> StrategySpec:
+def spec(stage_beside: bool = False, fallback: bool = False) -> StrategySpec:
     modules = ["lightning.pytorch", "lightning.pytorch.plugins.environments"]
     require("lightning", modules, lazy=["fsspec.implementations.chained"])
     if not stage_beside:
         _sweep_at_exit()
     return StrategySpec(
-        name="lightning+tmpdir" if stage_beside else "lightning",
+        name=variant_name("lightning", {"tmpdir": stage_beside, "fallback": fallback}),
         format="own",
-        build=lambda directory, layout: Lightning(directory, layout, stage_beside),
+        build=lambda directory, layout: Lightning(directory, layout, stage_beside, fallback),
         # It keeps the newest step twice: under its own name, and as last.ckpt.
         keeps=2,
         # It serializes the whole checkpoint into memory before it writes.
