@@ -58,11 +58,7 @@ def test_a_model_folder_counts_its_weights_once_and_shards_by_rows(tmp_path):
 def test_its_pickle_is_never_run(tmp_path, function):
     witness, path = tmp_path / "ran", tmp_path / "job.pt"
     torch.save({"w": torch.ones(3), "trap": Calls(function, witness)}, path)
-    try:
-        names = list(Bank(checkpoint_spec(path)).state)
-    except BadInputError:
-        names = ["w"]
-    assert names == ["w"]
+    assert list(Bank(checkpoint_spec(path)).state) == ["w"]
     assert not witness.exists()
     torch.load(path, weights_only=False)
     assert witness.exists()

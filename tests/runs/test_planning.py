@@ -1,9 +1,10 @@
+import json
 import os
 
 import pytest
 
 from durabench.records.errors import BadInputError
-from durabench.records.sizes import MIB
+from durabench.records.sizes import MIB, TIB
 from durabench.runs.planning import plan_crash, plan_run
 from durabench.runs.request import Request
 from durabench.timing.order import interleaved
@@ -44,6 +45,16 @@ def test_the_default_shrinks_and_says_so_but_a_chosen_size_never_does(tmp_path):
         assert "made smaller, to 64 MiB" in plan.notes[-1].message
         with pytest.raises(BadInputError, match=r"of space.*Try --size 64MiB"):
             plan_run(Request([str(small)], size="128MiB"))
+
+
+def test_a_checkpoint_larger_than_memory_is_weighed_and_never_shrunk(tmp_path):
+    entry = {"dtype": "U8", "shape": [4 * TIB], "data_offsets": [0, 4 * TIB]}
+    header, path = json.dumps({"w": entry}).encode(), tmp_path / "sparse.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, path.stat().st_size + 4 * TIB)
+    with pytest.raises(BadInputError, match=r"4 TiB bank needs.*--size \d+[GM]iB in place of"):
+        plan_run(Request([str(tmp_path)], from_checkpoint=path))
+    path.unlink()
 
 
 def test_an_engine_narrows_the_default_faults(tmp_path):

@@ -37,11 +37,16 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
 def _notes(path: Path, choice: Choice, contents: Contents, size_bytes: int) -> tuple[Note, ...]:
     """Return what the user needs to know to trust the bank's size."""
     notes = []
-    if len(choice.parts) > 1 or choice.left_out:
+    usual_bytes = max(_USUAL_OVERHEAD * size_bytes, _USUAL_OVERHEAD_BYTES)
+    large = [
+        file for file in choice.unknown if file.is_file() and file.stat().st_size > usual_bytes
+    ]
+    left_out = choice.left_out + large
+    if len(choice.parts) > 1 or left_out:
         taken = listed(str(part.path.relative_to(path)) for part, _ in choice.parts)
         message = f"The bank holds the tensors of {taken}."
-        if choice.left_out:
-            others = listed(str(other.relative_to(path)) for other in choice.left_out)
+        if left_out:
+            others = listed(str(other.relative_to(path)) for other in left_out)
             message += f" It leaves out {others}."
         notes.append(Note(message=message, remedy="To choose otherwise, give one file or folder."))
     if any(part.alone and part.is_shard for part, _ in choice.parts):
@@ -50,8 +55,7 @@ def _notes(path: Path, choice: Choice, contents: Contents, size_bytes: int) -> t
     if contents.meta_tensors:
         message = "Tensors on the meta device have no data, and the bank leaves them out"
         notes.append(Note(message=f"{message}: {contents.meta_tensors} in all."))
-    extra_bytes = contents.file_bytes - size_bytes
-    if extra_bytes > max(_USUAL_OVERHEAD * size_bytes, _USUAL_OVERHEAD_BYTES):
+    if contents.file_bytes - size_bytes > usual_bytes:
         message = (
             f"The checkpoint's files take {format_size(contents.file_bytes)}, and the bank holds "
             f"only their {format_size(size_bytes)} of tensors."
@@ -74,4 +78,6 @@ def checkpoint_spec(path: Path, seed: int = 0) -> BankSpec:
             f"The tensors in {path} are on the meta device, so they have no data. "
             "Give a checkpoint that was saved with its weights, or use --size."
         )
-    raise BadInputError(f"There are no tensors in {path}. {WAY_OUT}")
+    raise BadInputError(
+        f"There are no tensors in {path} that torch or safetensors wrote. {WAY_OUT}"
+    )

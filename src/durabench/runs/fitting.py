@@ -11,6 +11,9 @@ from durabench.runs import needs
 from durabench.runs.plan import Plan
 from durabench.system.processes.teams import Team
 
+#: The shape that stands for a real checkpoint, in finding a size that would fit.
+_STAND_IN_SHAPE = "transformer"
+
 
 def fitted(plan: Plan, team: Team, may_shrink: bool) -> Plan:
     def shortage(candidate: Plan) -> str | None:
@@ -19,11 +22,15 @@ def fitted(plan: Plan, team: Team, may_shrink: bool) -> Plan:
     if (lack := shortage(plan)) is None:
         return plan
     assert plan.bank
-    # A real checkpoint has a size of its own.
-    for size_bytes in [] if plan.bank.source else _smaller_sizes(plan.bank.size_bytes):
+    for size_bytes in _smaller_sizes(plan.bank.size_bytes):
         smaller = _resized(plan, size_bytes)
         if shortage(smaller):
             continue
+        # A real checkpoint has a size of its own, so it is never shrunk.
+        if plan.bank.source:
+            raise BadInputError(
+                f"{lack} Try --size {size_argument(size_bytes)} in place of the checkpoint."
+            )
         if not may_shrink:
             raise BadInputError(f"{lack} Try --size {size_argument(size_bytes)}.")
         note = Note(
@@ -42,9 +49,9 @@ def _smaller_sizes(size_bytes: int) -> list[int]:
 
 def _resized(plan: Plan, size_bytes: int) -> Plan:
     def capped(bank: BankSpec) -> BankSpec:
-        return (
-            bank_spec(bank.shape, size_bytes, bank.seed) if bank.size_bytes > size_bytes else bank
-        )
+        if bank.size_bytes <= size_bytes:
+            return bank
+        return bank_spec(_STAND_IN_SHAPE if bank.source else bank.shape, size_bytes, bank.seed)
 
     assert plan.bank
     bank = capped(plan.bank)

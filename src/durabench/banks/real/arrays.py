@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from durabench.banks.real.inert import Inert, origin_of
-from durabench.banks.real.stored import Piece, StoredTensor, carrier, whole
+from durabench.banks.real.stored import StoredTensor, carrier, whole
 
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 
@@ -16,6 +16,8 @@ def _as_bytes(data: Any) -> Any:
     # Protocol 2, which torch uses by default, has no bytes. It pickles a call that encodes text.
     if origin_of(data) == "_codecs.encode":
         data = data.arguments[0]
+    elif origin_of(data) == "__builtin__.bytes" and not data.arguments:
+        data = b""
     return data.encode("latin1") if isinstance(data, str) else data
 
 
@@ -34,10 +36,7 @@ def array_in(name: str, record: Inert) -> StoredTensor | None:
     if not (isinstance(code, str) and _NUMERIC.fullmatch(code)):
         return None
     dtype = getattr(torch, np.dtype(code).name)
-
-    def pieces() -> list[Piece]:
-        element = carrier(dtype).newbyteorder(pickled_dtype.state[1])
-        flat = np.frombuffer(_as_bytes(data), element)
-        return whole(flat.reshape(shape, order="F" if fortran else "C"))
-
-    return StoredTensor(name, dtype, tuple(shape), pieces)
+    # The data is in memory already, so any damage to it can be found now and not during the run.
+    flat = np.frombuffer(_as_bytes(data), carrier(dtype).newbyteorder(pickled_dtype.state[1]))
+    array = flat.reshape(shape, order="F" if fortran else "C")
+    return StoredTensor(name, dtype, array.shape, lambda: whole(array))

@@ -2,8 +2,11 @@
 
 Its ``.metadata`` is a pickle that lists each tensor's chunks, and where they are in the ``.distcp``
 files. Each chunk is the output of a ``torch.save``. So is each value that is not a tensor.
+A save with ``use_collectives=False`` has one such list for each rank, as in ``__0.metadata``.
 """
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -19,9 +22,14 @@ from durabench.records.errors import BadInputError
 
 METADATA = ".metadata"
 DATA_SUFFIX = ".distcp"
+_METADATA_NAME = re.compile(r"(__\d+)?\.metadata")
 
 #: The index of a chunk's first element in the whole tensor, and where the chunk is stored.
 _Chunk = tuple[tuple[int, ...], Span]
+
+
+def is_metadata(path: Path) -> bool:
+    return bool(_METADATA_NAME.fullmatch(path.name))
 
 
 def _size(pickled: Inert | None) -> tuple[int, ...]:
@@ -34,6 +42,22 @@ def _pieces(chunks: list[_Chunk]) -> Iterator[Piece]:
             (tensor,) = read_zip(span).tensors
         if tensor.size_bytes:
             yield from ((corner, array) for _, array in tensor.pieces())
+
+
+def _tensors(name: str, entry: Inert, chunks: list[_Chunk]) -> list[StoredTensor]:
+    """Return the whole tensor or, if its chunks are only one rank's share of it, each chunk."""
+    dtype, shape = dtype_of(entry.state["properties"].state[0]), _size(entry.state["size"])
+    listed = [(_size(c.state["offsets"]), _size(c.state["sizes"])) for c in entry.state["chunks"]]
+    # A rank with no rows of the tensor has an empty chunk, whose corner may be another chunk's too.
+    shapes = {corner: lengths for corner, lengths in listed if math.prod(lengths)}
+    if sum(map(math.prod, shapes.values())) == math.prod(shape):
+        return [StoredTensor(name, dtype, shape, partial(_pieces, chunks))]
+    origin = (0,) * len(shape)
+    return [
+        StoredTensor(name, dtype, shapes[corner], partial(_pieces, [(origin, span)]))
+        for corner, span in chunks
+        if corner in shapes
+    ]
 
 
 def _checked_size(path: Path, spans: list[Span]) -> int:
@@ -59,12 +83,10 @@ def read_distributed(metadata: Path) -> Contents:
             chunks[index.state["fqn"]].append((_size(index.state.get("offset")), span))
             by_file[span.path].append(span)
         for name, entry in state["state_dict_metadata"].items():
-            if not entry.origin.endswith(".TensorStorageMetadata"):
+            if entry.origin.endswith(".TensorStorageMetadata"):
+                contents.tensors += _tensors(name, entry, chunks[name])
+            else:
                 other_values += [(name, span) for _, span in chunks[name]]
-                continue
-            dtype, shape = dtype_of(entry.state["properties"].state[0]), _size(entry.state["size"])
-            pieces = partial(_pieces, chunks[name])
-            contents.tensors.append(StoredTensor(name, dtype, shape, pieces))
     contents.file_bytes = sum(_checked_size(path, spans) for path, spans in by_file.items())
     for name, span in other_values:
         with reading(span.path):

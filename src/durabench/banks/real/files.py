@@ -1,39 +1,18 @@
 """Reads one file of tensors. Its first bytes tell its format, since names and suffixes vary."""
 
-from functools import partial
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError, safe_open
-
-from durabench.banks.real.problems import reading
+from durabench.banks.real.problems import OtherFormatError, reading
+from durabench.banks.real.safetensors_files import LENGTH_BYTES, read_safetensors
 from durabench.banks.real.spans import Span
-from durabench.banks.real.stored import Contents, Piece, StoredTensor, bits, whole
+from durabench.banks.real.stored import Contents
 from durabench.banks.real.torch_files import LEGACY_MAGIC, ZIP_MAGIC, read_legacy, read_zip
 from durabench.records.errors import BadInputError
 
 _HEAD_BYTES = 64
 _LFS_POINTER = b"version https://git-lfs"
-#: A safetensors file starts with the length of its JSON header, in this many bytes.
-_LENGTH_BYTES = 8
-
-
-def _pieces(tensor: torch.Tensor) -> list[Piece]:
-    return whole(bits(tensor))
-
-
-def _read_safetensors(path: Path) -> Contents:
-    try:
-        with safe_open(path, "pt") as file:
-            # The library maps the file, so this reads none of the data.
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise BadInputError(
-            f"it is cut short or damaged, or needs a newer safetensors ({error})"
-        ) from None
-    return Contents(
-        [StoredTensor(n, t.dtype, tuple(t.shape), partial(_pieces, t)) for n, t in tensors.items()]
-    )
+#: The first bytes of gzip, xz and zstd.
+_COMPRESSED = (b"\x1f\x8b\x08", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd")
 
 
 def _read(span: Span) -> Contents:
@@ -47,9 +26,12 @@ def _read(span: Span) -> Contents:
         return read_zip(span)
     if LEGACY_MAGIC in head:
         return read_legacy(span)
-    if head[_LENGTH_BYTES:].startswith(b"{"):
-        return _read_safetensors(span.path)
-    raise BadInputError("it was written by neither torch.save nor safetensors")
+    # The length of a safetensors header is small, so its last byte is zero.
+    if head[LENGTH_BYTES - 1 :].startswith(b"\0{"):
+        return read_safetensors(span)
+    if head.startswith(_COMPRESSED):
+        raise BadInputError("it is compressed, and must be unpacked first")
+    raise OtherFormatError("it was written by neither torch.save nor safetensors")
 
 
 def read_file(path: Path) -> Contents:

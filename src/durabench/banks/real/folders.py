@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from durabench.banks.real.parts import Part, is_training_state, parts_among
+from durabench.banks.real.parts import Part, is_training_state, parts_among, unknown_among
 from durabench.banks.real.problems import listed, reading
 from durabench.banks.real.stored import Contents
 from durabench.records.errors import BadInputError
@@ -16,7 +16,7 @@ from durabench.records.errors import BadInputError
 #: How many levels of folders are searched below the one that was given.
 _DEPTH = 4
 #: Each rank's file has the same names as the others, and is no copy of them.
-_OF_ONE_RANK = re.compile(r"rank[-_]?\d|^consolidated\.\d")
+_OF_ONE_RANK = re.compile(r"rank[-_]?\d|^consolidated\.\d|^shard-\d+-model-|^__\d+\.metadata$")
 #: A folder with one of these files is one save, of a Diffusers pipeline or by Accelerate.
 _MARKS_OF_ONE_SAVE = ("model_index.json", "random_states_0.pkl")
 
@@ -27,9 +27,18 @@ class Choice:
 
     parts: list[tuple[Part, str]] = field(default_factory=list)
     left_out: list[Path] = field(default_factory=list)
+    #: Files that are not named as any format that is read here. Most are small, as config.json is.
+    unknown: list[Path] = field(default_factory=list)
+
+
+def _by_number(path: Path) -> list[str | int]:
+    """Return a key that sorts checkpoint-1000 after checkpoint-500."""
+    pieces = re.split(r"([0-9]+)", path.name)
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
 
 
 def _several(folder: Path, paths: list[Path]) -> BadInputError:
+    paths = sorted(paths, key=_by_number)
     names = listed(path.name for path in paths)
     return BadInputError(
         f"{folder} holds several checkpoints: {names}. Give one of them, such as {paths[-1]}."
@@ -83,9 +92,10 @@ def _choose(folder: Path, depth: int, visited: set[Path]) -> Choice:
         folder = folder / "snapshots" / main.read_text().strip()
     with reading(folder):
         entries = sorted(folder.iterdir())
-    parts = parts_among([entry for entry in entries if not entry.is_dir()])
+    files = [entry for entry in entries if not entry.is_dir()]
+    parts = parts_among(files)
     weights = _without_copies([part for part in parts if not is_training_state(part.path)])
-    choice = Choice()
+    choice = Choice(unknown=unknown_among(files))
     for part in parts:
         if is_training_state(part.path):
             choice.parts.append((part, part.path.stem))
@@ -108,6 +118,7 @@ def _choose(folder: Path, depth: int, visited: set[Path]) -> Choice:
         outer = entry.name if len(below) > 1 or parts else ""
         choice.parts += [(part, ".".join(filter(None, (outer, own)))) for part, own in inner.parts]
         choice.left_out += inner.left_out
+        choice.unknown += inner.unknown
     return choice
 
 

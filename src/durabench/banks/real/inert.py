@@ -73,5 +73,8 @@ class InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Inert]:
         return _stand_in(f"{module}.{name}", self.made)
 
-    def persistent_load(self, pid: Any) -> Inert:
+    def persistent_load(self, pid: Any) -> object:
+        # The legacy format refers in this way to the class of each nn.Module, beside its source code.
+        if pid[0] == "module":
+            return pid[1]
         return self._persistent(*pid)

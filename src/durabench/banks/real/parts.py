@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from durabench.banks.real.distributed import DATA_SUFFIX, METADATA, read_distributed
+from durabench.banks.real.distributed import DATA_SUFFIX, METADATA, is_metadata, read_distributed
 from durabench.banks.real.files import read_file
 from durabench.banks.real.shards import SHARD_NUMBERS, indexed_shards, numbered_shards, read_shards
 from durabench.banks.real.stored import Contents
@@ -50,7 +50,7 @@ class Part:
         return set(SHARD_NUMBERS.sub("", self.path.name).split("."))
 
     def read(self) -> Contents:
-        if self.path.name == METADATA:
+        if is_metadata(self.path):
             return read_distributed(self.path)
         if self.path.suffix == DATA_SUFFIX:
             return read_distributed(self.path.with_name(METADATA))
@@ -63,17 +63,24 @@ class Part:
 
 def _holds_tensors(path: Path) -> bool:
     name = path.name.lower()
+    if is_metadata(path):
+        return True
     if name.startswith("."):
-        return name == METADATA
+        return False
     # Most .pkl files are plain pickles, but Accelerate gives that suffix to some of torch's.
     pickled_state = name.endswith(".pkl") and is_training_state(path)
     return name.endswith(_SUFFIXES) or pickled_state or bool(_INDEX.search(name))
 
 
+def unknown_among(files: list[Path]) -> list[Path]:
+    """Return the files whose names do not say that they hold tensors."""
+    return [file for file in files if not _holds_tensors(file) and file.suffix != DATA_SUFFIX]
+
+
 def parts_among(files: list[Path]) -> list[Part]:
     """Return the parts that the files of one folder make. No file is in two of them."""
     data = next((file for file in files if file.suffix == DATA_SUFFIX), None)
-    if data and data.with_name(METADATA) not in files:
+    if data and not any(map(is_metadata, files)):
         raise BadInputError(
             f"{data.parent} has {DATA_SUFFIX} files and no {METADATA}, so its save or copy did not "
             "finish. Give a complete checkpoint."

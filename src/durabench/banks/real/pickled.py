@@ -15,8 +15,7 @@ from durabench.banks.real.arrays import array_in
 from durabench.banks.real.inert import PERSISTENT_ID, Inert, InertUnpickler, origin_of
 from durabench.banks.real.naming import named_records
 from durabench.banks.real.storages import SavedStorage, View, stored
-from durabench.banks.real.stored import Contents, StoredTensor
-from durabench.records.errors import BadInputError
+from durabench.banks.real.stored import Contents, StoredTensor, dtype_named
 
 #: Returns the bytes of one storage.
 StorageData = Callable[[], NDArray[np.uint8]]
@@ -53,13 +52,7 @@ _META = "torch._utils._rebuild_meta_tensor_no_storage"
 
 
 def dtype_of(pickled: object) -> torch.dtype:
-    name = origin_of(pickled)
-    dtype = vars(torch).get(name.removeprefix("torch."))
-    if not isinstance(dtype, torch.dtype):
-        raise BadInputError(
-            f"it holds {name}, which torch {torch.__version__} does not have. Upgrade torch"
-        )
-    return dtype
+    return dtype_named(origin_of(pickled).removeprefix("torch."))
 
 
 def _call(record: Inert) -> tuple[str, tuple[Any, ...]]:

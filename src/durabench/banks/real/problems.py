@@ -6,10 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from durabench.records.errors import BadInputError
+from durabench.records.sizes import MIB, size_argument
 
 WAY_OUT = "Give a .pt or .safetensors file, a shard index, or the folder of one checkpoint."
 _MOST_NAMED = 6
 _MOST_CHARACTERS = 200
+
+
+class OtherFormatError(BadInputError):
+    """The file may be healthy, but it is in a format that is not read here, such as GGUF."""
 
 
 def listed(names: Iterable[str]) -> str:
@@ -24,8 +29,13 @@ def reading(path: Path) -> Iterator[None]:
 
     A reader that knows the cause raises ``BadInputError`` with a clause that starts with "it".
     """
+    way_out = WAY_OUT
     try:
         yield
+    except OtherFormatError as error:
+        cause = str(error)
+        if (size_bytes := path.stat().st_size) >= MIB:
+            way_out += f" To time a bank of its size, give --size {size_argument(size_bytes)}."
     except BadInputError as error:
         cause = str(error)
     except FileNotFoundError:
@@ -40,4 +50,4 @@ def reading(path: Path) -> Iterator[None]:
         cause = f"it is damaged, or laid out in an unknown way ({detail})"
     else:
         return
-    raise BadInputError(f"Cannot read tensors from {path}: {cause}. {WAY_OUT}")
+    raise BadInputError(f"Cannot read tensors from {path}: {cause}. {way_out}")

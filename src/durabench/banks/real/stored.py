@@ -9,8 +9,21 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from durabench.records.errors import BadInputError
+
 #: A rectangular part of a tensor: the index of its first element, and the bits of its elements.
 Piece = tuple[tuple[int, ...], NDArray[Any]]
+#: Torch keeps the length of each dimension in a signed 64-bit integer.
+_LENGTH_LIMIT = 2**63
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise BadInputError(
+            f"it holds the dtype {name}, which torch {torch.__version__} does not have"
+        )
+    return dtype
 
 
 def carrier(dtype: torch.dtype) -> np.dtype[Any]:
@@ -38,6 +51,10 @@ class StoredTensor:
     shape: tuple[int, ...]
     #: Returns its values. Only a distributed checkpoint stores a tensor in more than one piece.
     pieces: Callable[[], Iterable[Piece]]
+
+    def __post_init__(self) -> None:
+        if not all(type(length) is int and 0 <= length < _LENGTH_LIMIT for length in self.shape):
+            raise BadInputError(f"it is damaged: {self.name} has an impossible shape")
 
     @property
     def size_bytes(self) -> int:

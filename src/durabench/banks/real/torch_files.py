@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from durabench.banks.real.inert import InertUnpickler
 from durabench.banks.real.pickled import PickledTensors, StorageData
+from durabench.banks.real.problems import OtherFormatError
 from durabench.banks.real.spans import Span
 from durabench.banks.real.stored import Contents
-from durabench.records.errors import BadInputError
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
@@ -45,7 +45,7 @@ def read_zip(archive: Span) -> Contents:
     # Every entry is in one folder, which is named after the file as it was first saved.
     entries = {entry.filename.partition("/")[2]: entry for entry in listed}
     if "data.pkl" not in entries:
-        raise BadInputError("it is a zip archive that neither torch.save nor TorchScript wrote")
+        raise OtherFormatError("it is a zip archive that neither torch.save nor TorchScript wrote")
     order = entries.get("byteorder")
     big_endian = order is not None and _entry_bytes(archive, order).tobytes() == b"big"
     contents = Contents()
