@@ -1,7 +1,8 @@
-"""Shows a run's progress, as bars on a terminal and as plain lines in a log."""
+"""Shows a run's progress on standard error, as bars on a terminal and as plain lines in a log."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from rich.console import Console
 from rich.progress import (
@@ -13,60 +14,65 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from durabench.runs.progress_log import ProgressLog
 from durabench.runs.watcher import Watcher
+from durabench.system.processes.waits import TICK_S, on_each_tick
 
 
-class ProgressBars(Watcher):
-    """Shows a bar for each stage of a run."""
+class ProgressBars(ProgressLog):
+    """Shows a bar for each stage of a run, with the status beside it."""
 
     def __init__(self, progress: Progress) -> None:
+        write = partial(progress.console.print, markup=False, highlight=False, soft_wrap=True)
+        super().__init__(write, quiet_s=TICK_S)
         self._progress = progress
-        self._task_title = ""
-        self._tasks_begun = 0
 
     def stage(self, title: str, tasks: int) -> None:
         self.finish()
+        super().stage(title, tasks)
         self._progress.add_task(title, total=tasks, doing="")
-        self._tasks_begun = 0
-
-    def task(self, title: str) -> None:
-        stage = self._progress.tasks[-1]
-        self._task_title = title
-        self._progress.update(stage.id, completed=self._tasks_begun, doing=title, refresh=True)
-        self._tasks_begun += 1
-        if self._progress.disable:
-            line = f"{stage.description} {self._tasks_begun}/{stage.total}: {title}"
-            self._progress.console.print(line, markup=False, highlight=False, soft_wrap=True)
-
-    def states(self, done: int, planned: int) -> None:
-        doing = f"{done}/{planned} {self._task_title}"
-        self._progress.update(self._progress.task_ids[-1], doing=doing, refresh=True)
 
     def finish(self) -> None:
         """Mark the last task of the present stage as done."""
+        self._draw(self._tasks_begun, "")
+
+    def _show_task(self) -> None:
+        self._draw(self._tasks_begun - 1, self._task)
+
+    def _show_status(self) -> None:
+        self._draw(self._tasks_begun - 1, f"{self._task}\n{', '.join(self._status())}")
+
+    def _draw(self, completed: int, doing: str) -> None:
         for stage in self._progress.task_ids[-1:]:
-            self._progress.update(stage, completed=self._tasks_begun, doing="", refresh=True)
+            self._progress.update(stage, completed=completed, doing=doing, refresh=True)
 
 
 @contextmanager
-def bars() -> Iterator[ProgressBars]:
-    """Show progress on standard error for the length of the block."""
+def shown_progress() -> Iterator[Watcher]:
+    """Show progress for the length of the block."""
     console = Console(stderr=True, emoji=False)
+    if not console.is_terminal:
+        yield ProgressLog()
+        return
     columns = (
         TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=20),
+        BarColumn(bar_width=10),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
-        TextColumn(
-            "{task.fields[doing]}", markup=False, table_column=Column(no_wrap=True, ratio=1)
-        ),
+        TextColumn("{task.fields[doing]}", markup=False, table_column=Column(ratio=1)),
     )
     # Automatic refresh is off because it uses a thread. That is unsafe in a process that forks, and
     # its redrawing would add to the time of a save.
-    progress = Progress(
-        *columns, console=console, auto_refresh=False, expand=True, disable=not console.is_terminal
-    )
-    with progress:
+    with Progress(*columns, console=console, auto_refresh=False, expand=True) as progress:
         watcher = ProgressBars(progress)
         yield watcher
         watcher.finish()
+
+
+@contextmanager
+def while_planning(doing: str) -> Iterator[None]:
+    """Say what takes so long, if planning has to run the user's code and that is slow."""
+    log = ProgressLog()
+    log.part(doing)
+    with on_each_tick(log.tick):
+        yield

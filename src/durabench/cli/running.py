@@ -8,13 +8,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from durabench.cli.progress import bars
-from durabench.records.result_writer import check_result_path
+from durabench.cli.progress import shown_progress
+from durabench.records.result_writer import check_result_path, recordings_of
+from durabench.records.sizes import format_size
 from durabench.report.load.results import load_results
 from durabench.report.render.terminal import recovery_summary
 from durabench.runs.execute import execute, run_follower_rank
 from durabench.runs.outline import outline
 from durabench.runs.plan import Plan
+from durabench.system.linux.cache import disk_usage_bytes
 from durabench.system.processes.teams import Team
 
 _INTERRUPTED = 130
@@ -37,7 +39,7 @@ def carry_out(plan: Plan, path: Path, dry_run: bool = False, team: Team | None =
     if dry_run:
         raise typer.Exit
     try:
-        with bars() as watcher:
+        with shown_progress() as watcher:
             execute(plan, path, watcher, team)
     except KeyboardInterrupt:
         command = shlex.join(["durabench", "report", str(path)])
@@ -51,4 +53,12 @@ def conclude(path: Path) -> int:
     results = load_results([path])
     Console().print(recovery_summary(results))
     typer.echo(f"\nResults: {path}")
+    mention_recordings(path)
     return results.safety.level.exit_status
+
+
+def mention_recordings(path: Path) -> None:
+    """Say where the recordings of a result's failures lie and how large they are, if it has any."""
+    if (folder := recordings_of(path)).is_dir():
+        size = format_size(disk_usage_bytes(folder))
+        typer.echo(f"Recordings of the failures, {size}, which only replay needs: {folder}")

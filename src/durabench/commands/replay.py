@@ -18,6 +18,7 @@ from durabench.records.result_reader import read_result
 from durabench.records.result_writer import recordings_of
 from durabench.records.schema import Outcome
 from durabench.records.sizes import KIB, format_size
+from durabench.records.verdicts import Verdict
 from durabench.system.scratch.folders import clear_leftovers, remove_tree, scratch_folder
 
 _BLOCK_BYTES = 4 * KIB
@@ -66,6 +67,8 @@ def _find(path: Path, state_id: str) -> Outcome:
     if found is None:
         raise BadInputError(f"{path} has no state {quoted(state_id)}. {way_out}")
     why = "was not kept" if found.verdict.tested else "never ran"
+    if found.verdict is Verdict.INTACT:
+        why += ", because only failures are"
     raise BadInputError(f"State {quoted(found.id)} ({found.verdict}) {why}. {way_out}")
 
 

@@ -2,17 +2,22 @@
 
 A search has required states, which cover every acknowledgement and flush, and optional ones. By default
 it tries all of the required states, and then optional ones for a while. A limit that the user sets holds
-for both kinds, and a search that it stops among the required states is not known to be safe.
+for both kinds, and a search that it stops among the required states is not known to be safe. The user's
+limit on time also interrupts whatever is still under way shortly after it.
 """
 
 import math
 import time
 from dataclasses import dataclass, replace
 
+from durabench.engines.costs import Cost
+
 #: With no limit from the user, even required states are tried only for this long.
 _LONGEST_DEFAULT_S = 600.0
-#: Recording may use up a short time limit, so each recording gets this many required states regardless.
+#: Recording may use up a short time limit, so each recording still begins this many required states.
 _FEWEST_STATES = 3
+#: Work that is under way at the user's time limit gets this part of that limit again, or this long.
+_OVERRUN_SHARE, _LEAST_OVERRUN_S = 0.1, 2.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,14 @@ class Budget:
     optional_s: float = math.inf
     #: Nothing more is tried after a failure.
     fail_fast: bool = False
+    #: At this time even a recording or a state that has begun is given up.
+    interrupt_s: float = math.inf
+
+    @classmethod
+    def given(cls, states: float, seconds: float) -> "Budget":
+        """Return the budget of a user who has set either limit."""
+        overrun_s = max(_OVERRUN_SHARE * seconds, _LEAST_OVERRUN_S)
+        return cls(states, seconds, interrupt_s=seconds + overrun_s)
 
     @classmethod
     def by_default(cls, optional_s: float) -> "Budget":
@@ -34,6 +47,17 @@ class Budget:
     @property
     def is_default(self) -> bool:
         return self.optional_s < math.inf
+
+    def expected_s(self, cost: Cost) -> float:
+        """Return how long a search of this cost should take within these limits."""
+        optional_states = cost.optional_states
+        if self.is_default:
+            optional_states = min(optional_states, cost.usual_states)
+        states_s = cost.required_states * cost.state_s
+        states_s += min(optional_states * cost.state_s, self.optional_s)
+        unlimited_s = cost.recording_s + min(states_s, self.states * cost.state_s)
+        fewest_s = cost.recording_s + _FEWEST_STATES * cost.state_s
+        return min(unlimited_s, max(self.seconds, fewest_s), self.interrupt_s)
 
 
 @dataclass(frozen=True)
@@ -78,8 +102,41 @@ class Allowance:
         return self._spent.states
 
     @property
+    def failed(self) -> bool:
+        return self._failed
+
+    @property
     def failed_fast(self) -> bool:
         return self._failed and self._budget.fail_fast
+
+    @property
+    def interrupt_at_s(self) -> float:
+        """The time on the monotonic clock at which the search gives up whatever it is doing."""
+        return self._started_s + self._budget.interrupt_s
+
+    @property
+    def _state_s(self) -> float:
+        """The mean time of the present recording's states, which is 0 before the first."""
+        states = self._spent.states - self._before.states
+        return (self._spent.seconds - self._before.seconds) / max(states, 1)
+
+    def left_s(self, required: int, optional: int) -> float:
+        """Estimate the rest of the search from its pace, given all the states of the present recording.
+
+        A recording's share of the budget stands for its share of the work, which covers later ones.
+        """
+        budget, spent, share = self._budget, self._spent, self._share
+        tried = spent.states - self._before.states
+        required_left = max(required / share.required - min(tried, required), 0)
+        optional_left = max(optional / share.optional - max(tried - required, 0), 0)
+        if self._failed:
+            required_left, optional_left = 0, required_left + optional_left
+        if budget.is_default:
+            optional_left = min(optional_left, share.usual_states - spent.optional_states)
+        optional_s = min(optional_left * self._state_s, budget.optional_s - spent.optional_s)
+        states_s = required_left * self._state_s + max(optional_s, 0)
+        allowed_s = (budget.states - spent.states) * self._state_s
+        return max(min(states_s, allowed_s, budget.seconds - spent.seconds), 0)
 
     def begin_recording(self, share: Share) -> None:
         self._spent = replace(self._spent, seconds=time.monotonic() - self._started_s)
@@ -116,10 +173,11 @@ class Allowance:
             return False
         if required and spent.states - before.states < _FEWEST_STATES:
             return True
-        if not within(budget.seconds, spent.seconds, before.seconds):
-            return False
         if required and not self._failed:
-            return True
+            return within(budget.seconds, spent.seconds, before.seconds)
+        # A state that a pass does not need is begun only if it should end in time.
+        if not within(budget.seconds, spent.seconds + self._state_s, before.seconds):
+            return False
         if budget.is_default and spent.optional_states >= self._share.usual_states:
             return False
-        return within(budget.optional_s, spent.optional_s, before.optional_s)
+        return within(budget.optional_s, spent.optional_s + self._state_s, before.optional_s)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from durabench.engines.budget import Share
+from durabench.engines.costs import Cost, Pace
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Event, Outcome
 from durabench.records.verdicts import EngineName, Fault
@@ -81,14 +82,18 @@ class Engine(Protocol):
     def obstacle(self, storage: Storage, size_bytes: int) -> UntestableError | None:
         """Return why it cannot test saves of this size on this storage, if it cannot."""
 
+    def cost(self, fault: Fault, pace: Pace) -> Cost:
+        """Estimate a search of a subject that runs at this pace."""
+
     def record(
         self, subject: Subject, fault: Fault, storage: Storage, seed: int, examine: Examine[T]
     ) -> Generator[T, None, None]:
         """Run the writer, pass the recordings to ``examine``, and yield whatever that yields.
 
         The engine calls ``examine`` because only it knows in which process its states can be opened.
-        A recording lasts until the next one is asked for. ``UntestableError`` says that the engine
-        cannot go on, and ``ChildError`` that the writer failed before any fault.
+        A recording is made only when it is asked for, so that its time counts against the budget, and
+        it lasts until the next one is. ``UntestableError`` says that the engine cannot go on, and
+        ``ChildError`` that the writer failed before any fault.
         """
 
     def rebuild(

@@ -1,17 +1,18 @@
-"""Decides which crash states are kept beside the result file, so that ``replay`` can rebuild them."""
+"""Decides which crash states are kept beside the result file, so that ``replay`` can rebuild them.
+
+A recording is kept from its first failure on, so a search that passes leaves nothing behind.
+"""
 
 from pathlib import Path
 
 from pydantic import JsonValue
 
 from durabench.records.schema import Note
-from durabench.records.sizes import GIB, MIB
+from durabench.records.sizes import GIB
 from durabench.records.verdicts import Verdict
 from durabench.subjects.judge import CrashState
 
-#: A recording of up to this size is always kept. A larger one is kept from its first failure on.
-ALWAYS_KEPT_BYTES = 32 * MIB
-#: One of over this size is kept only for a verdict that no earlier state of the search can replay.
+#: A recording of over this size is kept only for a verdict that no earlier state can replay.
 KEPT_ONCE_BYTES = GIB
 
 
@@ -51,7 +52,7 @@ class StateArchive:
 
     def _worth_keeping(self, verdict: Verdict) -> bool:
         size_bytes = self._shared_copy_bytes
-        if size_bytes is not None and (self._copied or size_bytes <= ALWAYS_KEPT_BYTES):
+        if size_bytes is not None and self._copied:
             return True
         if size_bytes is not None and size_bytes <= KEPT_ONCE_BYTES:
             return verdict.unsafe

@@ -1,7 +1,9 @@
 """The one search loop. It takes an engine's crash states in turn, and turns each into a record."""
 
 import re
+import time
 from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from durabench.subjects.judge import Judge
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.subject import Subject
 from durabench.system.processes.children import ChildError
+from durabench.system.processes.waits import OutOfTime, deadline
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class StatesTried:
 
     tried: int
     planned: int
+    #: How long the rest of the search should take, once a state of the present recording has shown it.
+    left_s: float | None = None
+    #: How long it took to make the last state, and to judge it.
+    making_s: float = 0
+    judging_s: float = 0
 
 
 Finding = Outcome | Trial | Note | StatesTried
@@ -91,21 +99,42 @@ class _SearchLoop:
         self._judge = Judge(planned.subject)
         self._allowance = Allowance(planned.budget)
         self._archive = StateArchive(recordings, name)
+        self._out_of_time = False
+        self._making_s = self._judging_s = 0.0
 
     def examine(self, recordings: Iterator[Recording]) -> Iterator[Finding]:
-        for recording in recordings:
-            yield from self._trial(recording)
-            # Making another recording takes time, which is wasted if none of its states can be tried.
-            if self._allowance.failed_fast:
-                break
-            if not (recording.share.more_required_follow or self._allowance.allows_more()):
-                break
+        allowance, required_follow = self._allowance, True
+        with deadline(allowance.interrupt_at_s), self._until_out_of_time():
+            for recording in recordings:
+                yield from self._trial(recording)
+                required_follow = recording.share.more_required_follow
+                if allowance.failed_fast or self._out_of_time:
+                    break
+                # Another recording takes time, which is wasted if none of its states can be tried.
+                if not (required_follow or allowance.allows_more()):
+                    break
         if self._archive.failure:
             yield self._archive.failure
-        if not self._allowance.tried:
+        # A trial shows how many of its required states were left, but a lost recording has no trial.
+        if self._out_of_time and not allowance.failed and (required_follow or not allowance.tried):
+            short_of = "every acknowledgement and flush" if allowance.tried else "any crash state"
+            raise UntestableError(
+                f"The budget of {self._planned.budget.seconds:g} s ran out before {short_of} had "
+                "been tried.",
+                "Give a larger --budget, or leave it out.",
+            )
+        if not allowance.tried:
             raise UntestableError(
                 "The engine found no crash state to try.", "Try another --engine."
             )
+
+    @contextmanager
+    def _until_out_of_time(self) -> Iterator[None]:
+        """End the block when the budget interrupts it. What was under way then has no verdict."""
+        try:
+            yield
+        except OutOfTime:
+            self._out_of_time = True
 
     def _trial(self, recording: Recording) -> Iterator[Finding]:
         planned, allowance = self._planned, self._allowance
@@ -113,20 +142,20 @@ class _SearchLoop:
         allowance.begin_recording(recording.share)
         self._archive.begin_recording(recording.shared_copy_bytes)
         before, tried, required_tried = allowance.tried, 0, 0
-        for state in recording.states:
-            if not allowance.allows(state.required):
-                break
-            outcome = self._outcome(state, trial_id)
-            allowance.spend(state.required, failed=outcome.verdict.unsafe)
-            yield StatesTried(
-                allowance.tried, int(min(before + recording.planned, planned.budget.states))
-            )
-            if outcome.trial:
-                tried += 1
-                required_tried += state.required
-            # An optional state that the fault missed is only one more that was not tried.
-            if outcome.verdict.tested or state.required:
-                yield outcome
+        yield self._progress(recording, before)
+        with self._until_out_of_time():
+            for state in recording.states:
+                if not allowance.allows(state.required):
+                    break
+                outcome = self._outcome(state, trial_id)
+                allowance.spend(state.required, failed=outcome.verdict.unsafe)
+                yield self._progress(recording, before)
+                if outcome.trial:
+                    tried += 1
+                    required_tried += state.required
+                # An optional state that the fault missed is only one more that was not tried.
+                if outcome.verdict.tested or state.required:
+                    yield outcome
         yield Trial(
             **planned.cell.model_dump(),
             id=trial_id,
@@ -140,10 +169,21 @@ class _SearchLoop:
             events=recording.events,
         )
 
+    def _progress(self, recording: Recording, tried_before: int) -> StatesTried:
+        tried = self._allowance.tried
+        planned = int(min(tried_before + recording.planned, self._planned.budget.states))
+        if tried == tried_before:
+            return StatesTried(tried, planned)
+        left_s = self._allowance.left_s(recording.required, recording.planned - recording.required)
+        return StatesTried(tried, planned, left_s, self._making_s, self._judging_s)
+
     def _outcome(self, planned_state: PlannedState, trial_id: str) -> Outcome:
         """Return the verdict on a state. It belongs to the trial only if the fault really struck."""
+        began_s = time.monotonic()
         with planned_state.open() as state:
+            made_s = time.monotonic()
             judgement = self._judge.verdict_on(state)
+        self._making_s, self._judging_s = made_s - began_s, time.monotonic() - made_s
         fault, position = self._planned.fault, state.position
         if state.reason is Reason.FAULT_MISSED:
             trial_id, position = "", None

@@ -11,6 +11,7 @@ from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.schema import StrategyFacts
 from durabench.records.verdicts import Fault, Verdict
 from durabench.runs.candidates import GivenSubject
+from durabench.runs.estimate import program_pace
 from durabench.runs.plan import Plan, SearchSettings
 from durabench.runs.request import Request
 from durabench.runs.targets import asked_or_scratch, can_mount, images_on
@@ -51,8 +52,9 @@ def planned_audit(request: Request, setup: str, run: str, check: str) -> Iterato
                 skip_reason = Judgement(Verdict.UNTESTED, detail=str(error))
         # The commands stay out of the result, because they can hold a secret and it may be shared.
         facts = StrategyFacts(name=request.label or "program", format="")
+        pace = program_pace(program.rehearsed_run_s, program.rehearsed_check_s)
         candidate = GivenSubject(
-            directory, images or (directory,), program, facts, skip_reason=skip_reason
+            directory, images or (directory,), program, facts, skip_reason=skip_reason, pace=pace
         )
         yield Plan("audit", (candidate,), settings, label=request.label)
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from durabench.banks.spec import BankSpec
+from durabench.engines.costs import Pace
 from durabench.engines.engine import Engine
 from durabench.records.schema import Cell, StrategyFacts
 from durabench.records.verdicts import Fault
@@ -25,6 +26,8 @@ class Candidate(ABC):
     cut_on: tuple[Storage, ...]
     #: Why nothing can be learnt of it, if that is so.
     skip_reason: Judgement | None = field(default=None, kw_only=True)
+    #: How fast it is, once a run with no fault has shown that.
+    pace: Pace | None = field(default=None, kw_only=True)
 
     def places(self, fault: Fault) -> tuple[Storage, ...]:
         return self.cut_on if fault is Fault.POWER_CUT else (self.storage,)
@@ -75,6 +78,10 @@ class StrategyCandidate(Candidate):
     timeout_s: float | None = None
     #: The saves in a trial. The control run raises it for a strategy that does something only later.
     steps: int | None = None
+
+    @property
+    def saves(self) -> int:
+        return self.steps or self.strategy.keeps + 1
 
     def facts(self) -> StrategyFacts:
         return self.strategy.facts()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from durabench.records.result_writer import recordings_of, result_file
 from durabench.records.schema import Record
-from durabench.runs import run_timings
+from durabench.runs import estimate, run_timings
 from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.runs.plan import Plan
 from durabench.runs.run_faults import FaultRunner
@@ -32,14 +32,23 @@ def execute(
             runner.control(candidate)
             for candidate in watcher.each("Control runs", plan.strategy_candidates)
         ]
+        candidates: Sequence[Candidate] = strategies or plan.candidates
+        estimates_s = [
+            estimate.searches_s(candidate, fault, plan.searches)
+            for fault in plan.searches.faults
+            for candidate in candidates
+        ]
+        if any(estimates_s) and any(candidate.pace for candidate in candidates):
+            source = "the control run" if strategies else "the rehearsal"
+            watcher.estimated(estimate.timing_s(plan) + sum(estimates_s), source)
         _time_with_all_ranks(plan, strategies, team, writer.append, watcher)
         if plan.timing and plan.timing.kills:
             for candidate in watcher.each("Kills at full size", strategies):
                 runner.kill_at_full_size(candidate, plan.timing)
-        candidates: Sequence[Candidate] = strategies or plan.candidates
         for fault in plan.searches.faults:
             for crashed in watcher.each(f"Fault: {fault}", [] if runner.stopped else candidates):
-                runner.crash(crashed, fault)
+                runner.crash(crashed, fault, left_s=sum(estimates_s))
+                del estimates_s[0]
 
 
 def run_follower_rank(plan: Plan, team: Team) -> None:

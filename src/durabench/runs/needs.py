@@ -1,4 +1,4 @@
-"""The memory, disk and time that a plan of strategies needs, and whether this machine has them."""
+"""The memory and disk that a plan of strategies needs, and whether this machine has them."""
 
 from durabench.engines.block.needs import disk_needed_bytes
 from durabench.engines.live.engine import IO_ERROR_COPIES
@@ -10,13 +10,7 @@ from durabench.storage.facts import free_bytes
 from durabench.subjects.strategy import room_bytes
 from durabench.system.machine import available_memory_bytes
 
-#: The estimate of time supposes that a save or a load runs at this speed.
-ASSUMED_BYTES_PER_S = 0.7e9
 _PROCESS_BYTES = 256 * MIB
-#: A crash state is made, loaded, saved over and loaded again, which moves the bank this many times.
-_PASSES_PER_STATE = 5
-#: A typical search has about so many required states and optional ones, and each has this fixed cost.
-_REQUIRED_STATES, _OPTIONAL_STATES, _STATE_OVERHEAD_S = 15, 65, 0.08
 
 
 def _largest_bytes(plan: Plan) -> int:
@@ -42,36 +36,6 @@ def memory_bytes(plan: Plan) -> int:
     in_memory = [disk_bytes(plan, c) for c in plan.strategy_candidates if c.storage.target.volatile]
     rank_bytes = copies * _largest_bytes(plan) // plan.ranks.total + _PROCESS_BYTES
     return plan.ranks.local * rank_bytes + max(in_memory, default=0)
-
-
-def seconds(plan: Plan) -> float:
-    return sum(_timing_s(plan, c) + _searching_s(plan, c) for c in plan.strategy_candidates)
-
-
-def _timing_s(plan: Plan, candidate: StrategyCandidate) -> float:
-    if not (timing := plan.timing):
-        return 0
-    # A round makes the bank, saves until it rotates, and restores. A kill is much the same.
-    passes: float = (timing.rounds + timing.kills) * (candidate.strategy.keeps + 2)
-    # Each round also has two baselines, which the strategies share.
-    passes += 2 * timing.rounds / len(plan.strategies)
-    sustained_s = timing.sustain_s if candidate.strategy.name in timing.sustained else 0
-    return passes * timing.bank.size_bytes / ASSUMED_BYTES_PER_S + sustained_s
-
-
-def _searching_s(plan: Plan, candidate: StrategyCandidate) -> float:
-    budget = plan.searches.budget
-    state_s = (
-        _STATE_OVERHEAD_S + _PASSES_PER_STATE * candidate.bank.size_bytes / ASSUMED_BYTES_PER_S
-    )
-    required_s, all_s = _REQUIRED_STATES * state_s, (_REQUIRED_STATES + _OPTIONAL_STATES) * state_s
-    search_s = max(required_s, min(all_s, budget.optional_s))
-    search_s = min(search_s, budget.seconds, budget.states * state_s)
-    searches = sum(len(candidate.places(fault)) for fault in plan.searches.faults)
-    if not (candidate.strategy.proven or plan.searches.engine):
-        # The model gives a second opinion on kills and power cuts.
-        searches += len({Fault.KILL, Fault.POWER_CUT} & set(plan.searches.faults))
-    return searches * search_s
 
 
 def memory_shortage(size_bytes: int, needed_bytes: int, why: str = "") -> str | None:

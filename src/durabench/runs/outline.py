@@ -4,10 +4,9 @@ import math
 
 from durabench.banks.spec import BankSpec
 from durabench.records.sizes import format_size
-from durabench.runs import needs
+from durabench.runs import estimate, needs
 from durabench.runs.plan import Plan
-
-_MINUTES_FROM_S = 90
+from durabench.runs.progress_log import rough_time
 
 
 def outline(plan: Plan) -> list[tuple[str, str]]:
@@ -55,10 +54,8 @@ def _faults(plan: Plan) -> str:
 
 def _needs(plan: Plan) -> str:
     disk_bytes = max(needs.disk_bytes(plan, candidate) for candidate in plan.strategy_candidates)
-    seconds = needs.seconds(plan)
-    time = f"{seconds / 60:.0f} min" if seconds >= _MINUTES_FROM_S else f"{seconds:.0f} s"
-    speed = f" if saves run at {needs.ASSUMED_BYTES_PER_S / 1e9:g} GB/s" if plan.timing else ""
     return (
         f"{format_size(needs.memory_bytes(plan))} of memory, {format_size(disk_bytes)} of disk, "
-        f"and about {time}{speed}"
+        f"and about {rough_time(estimate.plan_s(plan))} "
+        f"if saves run at {estimate.ASSUMED_BYTES_PER_S / 1e9:g} GB/s"
     )

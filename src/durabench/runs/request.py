@@ -61,7 +61,8 @@ class Request:
         if self.budget is None and self.max_states is None and default_s:
             return replace(Budget.by_default(default_s), fail_fast=self.fail_fast)
         seconds = 0 if self.budget is None else parse_duration(self.budget)
-        return Budget(self.max_states or math.inf, seconds or math.inf, fail_fast=self.fail_fast)
+        budget = Budget.given(self.max_states or math.inf, seconds or math.inf)
+        return replace(budget, fail_fast=self.fail_fast)
 
     def chosen_timeout_s(self) -> float | None:
         if self.timeout is None:

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from durabench.banks.shapes import bank_spec
@@ -15,12 +15,15 @@ from durabench.engines.search import PlannedSearch, StatesTried, search
 from durabench.records.schema import Event, Outcome, Record, Trial
 from durabench.records.sizes import MIB
 from durabench.records.verdicts import Fault, Reason, Verdict
+from durabench.runs import estimate
 from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.runs.plan import SearchSettings, TimingSettings
 from durabench.runs.policy import searches_for
 from durabench.runs.watcher import Watcher
+from durabench.subjects.first_save import FirstSave
 from durabench.subjects.judgement import Judgement
 from durabench.system.processes.heap import prepare_to_fork_often
+from durabench.system.processes.waits import on_each_tick
 
 #: The control run goes past step 10, where names stop sorting as their numbers do.
 CONTROL_STEPS = 12
@@ -36,6 +39,15 @@ def control_bank(bank: BankSpec) -> BankSpec:
     if bank.size_bytes <= _CONTROL_BYTES:
         return bank
     return bank_spec(bank.shape, _CONTROL_BYTES, bank.seed)
+
+
+@dataclass
+class _Found:
+    """What one search gave: its outcomes, the events of its last trial, and its last progress."""
+
+    outcomes: list[Outcome] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    progress: StatesTried = field(default_factory=lambda: StatesTried(0, 0))
 
 
 class FaultRunner:
@@ -67,20 +79,24 @@ class FaultRunner:
             detail = refusal_text(calls[0], refused[calls[0]])
             refusal = Judgement(Verdict.UNSUPPORTED, detail=detail, reason=Reason.CALL_REFUSED)
             planned = replace(planned, skip_reason=refusal)
-        (outcome, *_), events = self._record_search(planned)
+        found = self._record_search(planned)
+        outcome = found.outcomes[0]
         if not outcome.verdict.tested:
             skip_reason = Judgement(outcome.verdict, detail=outcome.detail, reason=outcome.reason)
             return replace(candidate, skip_reason=skip_reason)
         if outcome.verdict is Verdict.LOST or outcome.reason is Reason.WRITER_FAILED:
             return replace(candidate, skip_reason=_FAILS_UNDISTURBED)
-        return replace(candidate, steps=max(strategy.keeps + 1, _last_novel_step(events)))
+        trial = replace(candidate, steps=max(strategy.keeps + 1, _last_novel_step(found.events)))
+        pace = estimate.measured_pace(small, found.progress, found.events, trial)
+        return replace(trial, pace=pace)
 
     def kill_at_full_size(self, candidate: StrategyCandidate, timing: TimingSettings) -> None:
         if timing.kills and not candidate.skip_reason:
             one_save = replace(candidate, bank=timing.bank, steps=1)
             self._record_search(self._live(one_save, Fault.KILL, LiveEngine(timing.kills)))
 
-    def crash(self, candidate: Candidate, fault: Fault) -> None:
+    def crash(self, candidate: Candidate, fault: Fault, left_s: float = 0) -> None:
+        """``left_s`` is the estimate for these searches and for all that the run does after them."""
         prepare_to_fork_often()
         for storage in candidate.places(fault):
             if self.stopped:
@@ -89,8 +105,11 @@ class FaultRunner:
             for note in notes:
                 self._store(note)
             for planned in searches:
-                outcomes, _ = self._record_search(planned)
-                if any(outcome.verdict.unsafe for outcome in outcomes):
+                self._watcher.expect(left_s)
+                self._watcher.part(_title(planned, candidate))
+                left_s = max(left_s - estimate.search_s(planned, candidate), 0)
+                found = self._record_search(planned, later_s=left_s)
+                if any(outcome.verdict.unsafe for outcome in found.outcomes):
                     break
 
     def _live(
@@ -100,21 +119,38 @@ class FaultRunner:
         cell = candidate.cell(storage)
         return PlannedSearch(engine, subject, fault, storage, cell, seed=self._settings.seed)
 
-    def _record_search(self, planned: PlannedSearch) -> tuple[list[Outcome], list[Event]]:
-        """Store all that the search finds. Return its outcomes, and the events of its last trial."""
-        outcomes, events = [], []
-        with closing(search(planned, next(self._names), self._recordings)) as findings:
+    def _record_search(self, planned: PlannedSearch, later_s: float | None = None) -> _Found:
+        """Store all that the search finds. ``later_s`` is the estimate for all that follows it."""
+        found, findings = _Found(), search(planned, next(self._names), self._recordings)
+        with on_each_tick(self._watcher.tick), closing(findings):
             for finding in findings:
                 if isinstance(finding, StatesTried):
-                    self._watcher.states(finding.tried, finding.planned)
+                    found.progress = finding
+                    self._show(finding, later_s)
                     continue
                 self._store(finding)
                 if isinstance(finding, Outcome):
-                    outcomes.append(finding)
+                    found.outcomes.append(finding)
                     self._failed |= finding.verdict.unsafe
                 elif isinstance(finding, Trial):
-                    events = finding.events
-        return outcomes, events
+                    found.events = finding.events
+        return found
+
+    def _show(self, progress: StatesTried, later_s: float | None) -> None:
+        if progress.left_s is not None and later_s is not None:
+            self._watcher.expect(progress.left_s + later_s)
+        # A count says nothing where there is only one state, as in a control run.
+        if progress.planned > 1:
+            self._watcher.states(progress.tried, progress.planned)
+
+
+def _title(planned: PlannedSearch, candidate: Candidate) -> str:
+    words = [f"{planned.engine.name} engine"]
+    if planned.storage != candidate.storage:
+        words.append(f"on {planned.storage.target.name}")
+    if isinstance(planned.subject, FirstSave):
+        words.append("under the first save")
+    return " ".join(words)
 
 
 def _last_novel_step(events: Sequence[Event]) -> int:

@@ -15,8 +15,20 @@ class Watcher:
     def task(self, title: str) -> None:
         """The next task begins, so the one before it is done."""
 
-    def states(self, done: int, planned: int) -> None:
-        """The present task has come this far."""
+    def part(self, title: str) -> None:
+        """The next part of the present task begins, such as one engine's search."""
+
+    def states(self, done: int, planned: int, unit: str = "states") -> None:
+        """The present part has come this far."""
+
+    def expect(self, left_s: float) -> None:
+        """The whole run should end this long from now."""
+
+    def estimated(self, left_s: float, source: str) -> None:
+        """A measurement has given a new estimate of all that is left to do."""
+
+    def tick(self) -> None:
+        """The run is still at work. A search calls this a few times a second."""
 
     def each(
         self, title: str, items: Sequence[_T], name: Callable[[_T], str] = str

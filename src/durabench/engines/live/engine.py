@@ -1,10 +1,11 @@
 """The live engine."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from durabench.engines.costs import Cost, Pace
 from durabench.engines.engine import Examine, Rebuilt, Recording, T
 from durabench.engines.live import archive
 from durabench.engines.live.control import control_run
@@ -47,21 +48,29 @@ class LiveEngine:
             )
         return None
 
+    def cost(self, fault: Fault, pace: Pace) -> Cost:
+        # Each call can be failed with either of two errors, but killed in only one way.
+        optional = pace.writes + (pace.calls if fault is Fault.IO_ERROR else 0)
+        return Cost(pace.writing_s, pace.other_calls, optional, pace.writing_s + pace.judging_s)
+
     def record(
         self, subject: Subject, fault: Fault, storage: Storage, seed: int, examine: Examine[T]
     ) -> Generator[T, None, None]:
         copies = IO_ERROR_COPIES if fault is Fault.IO_ERROR else 1
         with storage.fresh(copies * subject.room_bytes) as scratch:
-            recording: Recording
-            if fault is Fault.NONE:
-                recording = control_run(subject, scratch, storage.refused)
-            elif fault is Fault.IO_ERROR:
-                recording = every_error(subject, scratch, seed)
-            elif self.sampled_kills:
-                recording = sampled_kills(subject, scratch, seed, self.sampled_kills)
-            else:
-                recording = every_kill(subject, scratch, seed)
-            yield from examine(iter([recording]))
+            yield from examine(self._one_recording(subject, fault, storage, scratch, seed))
+
+    def _one_recording(
+        self, subject: Subject, fault: Fault, storage: Storage, scratch: Path, seed: int
+    ) -> Iterator[Recording]:
+        if fault is Fault.NONE:
+            yield control_run(subject, scratch, storage.refused)
+        elif fault is Fault.IO_ERROR:
+            yield every_error(subject, scratch, seed)
+        elif self.sampled_kills:
+            yield sampled_kills(subject, scratch, seed, self.sampled_kills)
+        else:
+            yield every_kill(subject, scratch, seed)
 
     def rebuild(
         self, outcome: Outcome, recordings: Path, scratch: Path

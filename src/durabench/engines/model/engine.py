@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
 from pydantic import JsonValue
 
 from durabench.engines.budget import Share
+from durabench.engines.costs import Cost, Pace
 from durabench.engines.engine import Examine, PlannedState, Rebuilt, Recording, T, obstacle_from
 from durabench.engines.model import plans, recording, replay, wording
 from durabench.engines.model.runs import RecordedRun, check_available, recorded
@@ -21,6 +22,7 @@ from durabench.storage.facts import free_bytes
 from durabench.storage.storage import Storage
 from durabench.subjects.judge import CrashState
 from durabench.subjects.subject import Subject
+from durabench.system.processes import waits
 
 _PLANNERS = {Fault.KILL: plans.kills, Fault.POWER_CUT: plans.power_cuts}
 #: It holds a copy of every byte that the run wrote, one crash state, and the next save on that state.
@@ -29,6 +31,7 @@ _DIRECTORIES_ON_DISK = 3
 _SAVES_ON_DISK = 8
 #: A plan has thousands of optional states. So many are tried by default, and more if they are cheap.
 _USUAL_STATES, _SMALL_RUN_STATES, _SMALL_RUN_BYTES = 80, 400, MIB
+_CUTS_PER_CALL = 2
 
 
 class ModelEngine:
@@ -45,14 +48,23 @@ class ModelEngine:
             return UntestableError(reason, "Free that much, or try a smaller size.")
         return obstacle_from(check_available)
 
+    def cost(self, fault: Fault, pace: Pace) -> Cost:
+        # Each write can be torn by a kill. A power cut can also lose any change in several ways.
+        optional = pace.writes if fault is Fault.KILL else _CUTS_PER_CALL * pace.calls
+        return Cost(pace.writing_s, pace.other_calls, optional, pace.judging_s, _USUAL_STATES)
+
     def record(
         self, subject: Subject, fault: Fault, storage: Storage, seed: int, examine: Examine[T]
     ) -> Generator[T, None, None]:
+        def one_recording(scratch: Path) -> Generator[Recording, None, None]:
+            with recorded(subject, scratch) as run:
+                yield _ModelledStates(run, subject, fault, seed).recording
+
         with (
             storage.fresh(_DIRECTORIES_ON_DISK * subject.room_bytes) as scratch,
-            recorded(subject, scratch) as run,
+            closing(one_recording(scratch)) as recordings,
         ):
-            yield from examine(iter([_ModelledStates(run, subject, fault, seed).recording]))
+            yield from examine(recordings)
 
     def rebuild(
         self, outcome: Outcome, recordings: Path, scratch: Path
@@ -83,6 +95,7 @@ class _ModelledStates:
         """Yield the plan's states, less those with the same files and promise as an earlier one."""
         promises_by_files: dict[bytes, list[object]] = {}
         for state, required in self._plan.states.items():
+            waits.tick()
             items, output = tree(self._run.history, state), self._run.verbatim.output(state.cut)
             promises = promises_by_files.setdefault(fingerprint(items), [])
             if (promised := self._subject.promised(output)) in promises:

@@ -29,6 +29,7 @@ from durabench.engines.model.states import (
     version,
 )
 from durabench.engines.model.trace import CallTrace, DirectoryChange, Flush, Operation, Print, Write
+from durabench.system.processes import waits
 
 #: The costs of a cut: a decisive one, an ordinary one, and one inside a run of writes to one file.
 _DECISIVE_CUT, _ORDINARY_CUT, _DULL_CUT = 0, 1, 2
@@ -97,6 +98,7 @@ def power_cuts(history: History, seed: int) -> StatePlan:
     blunt_cuts = set(sorted(cut_costs, key=cut_costs.__getitem__)[:blunt_count])
     ranked = []
     for place, (cost, cut) in enumerate(cuts):
+        waits.tick()
         if place < thorough_count or cut in blunt_cuts:
             for more, state in _blunt_damage(history, cut):
                 ranked.append(_Ranked(cost + more, state, required=cut in decisive))

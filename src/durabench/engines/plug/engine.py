@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from durabench.engines.costs import Cost, Pace
 from durabench.engines.engine import Examine, PlannedState, Rebuilt, Recording, T
 from durabench.engines.plug.log import Log
 from durabench.engines.plug.outage import why_no_outage
@@ -30,6 +31,9 @@ class PlugEngine:
 
     def obstacle(self, storage: Storage, size_bytes: int) -> UntestableError | None:
         return None
+
+    def cost(self, fault: Fault, pace: Pace) -> Cost:
+        return Cost(recording_s=0, required_states=1, optional_states=0, state_s=pace.judging_s)
 
     def record(
         self, subject: Subject, fault: Fault, storage: Storage, seed: int, examine: Examine[T]

@@ -22,6 +22,9 @@ import psutil
 
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.system.linux.libc import LIBC, set_process_option
+from durabench.system.processes import waits
+from durabench.system.processes.patience import is_held_up
+from durabench.system.processes.symptoms import Symptoms, symptoms_of
 
 _T = TypeVar("_T")
 _LENGTH = struct.Struct("<Q")
@@ -40,9 +43,23 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 class ChildError(Exception):
     """A child raised, died or hung. The message completes a sentence such as "The writer ..."."""
 
+    def __init__(self, message: str, symptoms: Symptoms | None = None) -> None:
+        super().__init__(message)
+        self.symptoms = symptoms or Symptoms()
+
+    def on_rank(self, rank: int) -> "ChildError":
+        return ChildError(f"{self} (rank {rank})", self.symptoms)
+
 
 class ChildRaisedError(ChildError):
     """The child raised an exception, and so neither died nor hung."""
+
+
+def hung(timeout_s: float, held_up: bool) -> ChildError:
+    """Return the error for a child that ran out of time."""
+    waiting = f"was still waiting for a core or a disk after its {timeout_s:.3g} s"
+    message = waiting if held_up else f"hung for {timeout_s:.3g} s"
+    return ChildError(message, Symptoms(hung=True, held_up=held_up))
 
 
 def time_limit_s(size_bytes: int) -> float:
@@ -114,6 +131,7 @@ class _Raised:
     def __init__(self, error: BaseException) -> None:
         self.error = error if isinstance(error, BadInputError | UntestableError) else None
         self.text = describe(error)
+        self.symptoms = symptoms_of(error)
 
 
 def readable(descriptors: list[int], timeout_s: float) -> dict[int, int]:
@@ -121,7 +139,13 @@ def readable(descriptors: list[int], timeout_s: float) -> dict[int, int]:
     poller = select.poll()
     for descriptor in descriptors:
         poller.register(descriptor, select.POLLIN)
-    return dict(poller.poll(max(timeout_s, 0) * 1000))
+    deadline_s = time.monotonic() + timeout_s
+    while True:
+        waits.tick()
+        left_s = max(deadline_s - time.monotonic(), 0)
+        ready = poller.poll(min(left_s, waits.TICK_S) * 1000)
+        if ready or left_s <= waits.TICK_S:
+            return dict(ready)
 
 
 @contextmanager
@@ -153,13 +177,13 @@ class Child:
             if self.exited() and not readable([self.channel.fileno()], 0):
                 raise self._died()
             if time.monotonic() > deadline_s:
-                raise ChildError(f"hung for {timeout_s:.3g} s")
+                raise hung(timeout_s, is_held_up(self.pid))
         try:
             message = self.channel.receive()
         except (EOFError, TimeoutError):
             raise self._died() from None
         if isinstance(message, _Raised):
-            raise message.error or ChildRaisedError(f"raised {message.text}")
+            raise message.error or ChildRaisedError(f"raised {message.text}", message.symptoms)
         return message
 
     def exited(self) -> bool:
@@ -197,7 +221,8 @@ class Child:
 
     def _died(self) -> ChildError:
         self.kill()
-        return ChildError(describe_exit(os.waitstatus_to_exitcode(self._status or 0)))
+        code = os.waitstatus_to_exitcode(self._status or 0)
+        return ChildError(describe_exit(code), Symptoms(killed=code == -signal.SIGKILL))
 
 
 def _newest_pid() -> int | None:

@@ -1,0 +1,108 @@
+"""How long a plan should take. The control runs replace the assumed pace with each strategy's own."""
+
+from collections.abc import Sequence
+
+from durabench.engines.costs import Pace
+from durabench.engines.search import PlannedSearch, StatesTried
+from durabench.records.schema import Event
+from durabench.records.verdicts import Fault
+from durabench.runs.candidates import Candidate, StrategyCandidate
+from durabench.runs.plan import Plan, SearchSettings
+from durabench.runs.policy import searches_for
+
+#: The estimate of time supposes that a save or a load runs at this speed.
+ASSUMED_BYTES_PER_S = 0.7e9
+#: Until it is measured, a save makes so many calls, and starting a writer or a judge takes this long.
+_WRITES_PER_SAVE, _OTHER_CALLS_PER_SAVE, _START_S = 3, 5, 0.06
+#: The judge loads, saves and loads again.
+_PASSES_TO_JUDGE = 3
+#: A program is assumed to make as many calls as so many saves would.
+_SAVES_IN_A_PROGRAM = 5
+
+
+def assumed_pace(saves: int, size_bytes: int) -> Pace:
+    pass_s = size_bytes / ASSUMED_BYTES_PER_S
+    return Pace(
+        # The writer also makes the bank and the starting state.
+        writing_s=_START_S + (saves + 2) * pass_s,
+        judging_s=_START_S + _PASSES_TO_JUDGE * pass_s,
+        writes=saves * _WRITES_PER_SAVE,
+        other_calls=saves * _OTHER_CALLS_PER_SAVE,
+    )
+
+
+def program_pace(run_s: float, check_s: float) -> Pace:
+    """Return the pace of an audited program. Its rehearsal gives the times, but counts no calls."""
+    calls = assumed_pace(_SAVES_IN_A_PROGRAM, size_bytes=0)
+    return Pace(run_s, check_s, calls.writes, calls.other_calls)
+
+
+def measured_pace(
+    control: StrategyCandidate,
+    times: StatesTried,
+    events: Sequence[Event],
+    trial: StrategyCandidate,
+) -> Pace:
+    """Return the pace of a ``trial``, given the times and events of the ``control`` run.
+
+    A trial usually has fewer saves than the control run, and may have a larger bank.
+    """
+    # The writer and the judge each start two processes, and whatever those import is paid for twice.
+    # So what the writer takes beyond the judge is the time of its further saves.
+    save_s = max(times.making_s - times.judging_s, 0) / control.saves
+    larger_s = (trial.bank.size_bytes - control.bank.size_bytes) / ASSUMED_BYTES_PER_S
+    fewer_s = (control.saves - trial.saves) * save_s
+    actions = [event.action for event in events if event.kind == "call"]
+    writes, share = actions.count("write"), trial.saves / control.saves
+    # Where the kernel cannot pause calls, none were counted.
+    assumed = assumed_pace(trial.saves, trial.bank.size_bytes)
+    return Pace(
+        writing_s=times.making_s - fewer_s + (trial.saves + 2) * larger_s,
+        judging_s=times.judging_s + _PASSES_TO_JUDGE * larger_s,
+        writes=share * writes or assumed.writes,
+        other_calls=share * (len(actions) - writes) or assumed.other_calls,
+    )
+
+
+def _pace_of(candidate: Candidate) -> Pace:
+    if candidate.pace:
+        return candidate.pace
+    if isinstance(candidate, StrategyCandidate):
+        return assumed_pace(candidate.saves, candidate.bank.size_bytes)
+    return assumed_pace(1, size_bytes=0)
+
+
+def search_s(planned: PlannedSearch, candidate: Candidate) -> float:
+    if planned.skip_reason:
+        return 0
+    return planned.budget.expected_s(planned.engine.cost(planned.fault, _pace_of(candidate)))
+
+
+def searches_s(candidate: Candidate, fault: Fault, settings: SearchSettings) -> float:
+    """Return the time for all of a candidate's searches under one fault, if none of them fails."""
+    return sum(
+        search_s(planned, candidate)
+        for storage in candidate.places(fault)
+        for planned in searches_for(fault, candidate, storage, settings)[0]
+    )
+
+
+def timing_s(plan: Plan) -> float:
+    """Return the time for all that is done with the bank at its full size."""
+    if not (timing := plan.timing):
+        return 0
+    passes, sustained_s = 0.0, 0.0
+    for candidate in plan.strategy_candidates:
+        # A round makes the bank, saves until it rotates, and restores. A kill is much the same.
+        passes += (timing.rounds + timing.kills) * (candidate.strategy.keeps + 2)
+        # Each round also has two baselines, which the strategies share.
+        passes += 2 * timing.rounds / len(plan.strategies)
+        if candidate.strategy.name in timing.sustained:
+            sustained_s += timing.sustain_s
+    return passes * timing.bank.size_bytes / ASSUMED_BYTES_PER_S + sustained_s
+
+
+def plan_s(plan: Plan) -> float:
+    faults = plan.searches.faults
+    searching = (searches_s(c, fault, plan.searches) for c in plan.candidates for fault in faults)
+    return timing_s(plan) + sum(searching)
