@@ -81,6 +81,12 @@ def npz(path):
         np.savez(file, weight=np.ones(3))
 
 
+def with_a_stray_file(path):
+    torch.save(WEIGHTS, path)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("README", b"Outside the archive's folder.")
+
+
 def cut(write):
     def write_and_cut(path):
         write(path)
@@ -128,6 +134,8 @@ FOREIGN = {
     "packed.gz": (raw(gzip.compress(b"x")), "gzip"),
     "pointer.pt": (raw(b"version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
     "version-99.pt": (repacked(lambda records: records.update(version=b"99\n")), "version 99"),
+    "page.pt": (raw(b"<!DOCTYPE html><title>Not found</title>"), "web page"),
+    "stray-file.pt": (with_a_stray_file, "this torch refuses"),
     "no-folder.pt": (repacked(lambda records: None, folder=""), "this torch refuses"),
 }
 

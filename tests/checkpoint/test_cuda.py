@@ -41,3 +41,16 @@ def test_a_snapshot_is_pinned_and_falls_between_the_kernels_around_it(tmp_path, 
             future.result(60)
             assert (durabench.load(tmp_path / "a.pt")["large"] == step).all()
         assert saver._spare_buffers[0]._buffer.tensor(0, 1).is_pinned()
+
+
+def test_a_snapshot_that_cannot_be_pinned_is_saved_all_the_same(tmp_path, state):
+    with durabench.BackgroundSaver() as saver:
+        saver.save({"host": torch.ones(4 << 20)}, tmp_path / "a.pt")
+        saver.wait()
+        # CUDA refuses to pin memory that is pinned already.
+        buffer, runtime = saver._spare_buffers[0]._buffer, torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(buffer.address, buffer.size_bytes, 0))
+        with pytest.warns(UserWarning, match="would not pin"):
+            saver.save(state, tmp_path / "a.pt").result(60)
+        runtime.cudaHostUnregister(buffer.address)
+    assert_same(durabench.load(tmp_path / "a.pt"), state)

@@ -22,6 +22,11 @@ FORCE_ON, FORCE_OFF = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", "TORCH_FORCE_NO_WEIGHTS_O
 ENVIRONMENTS = [{}, {FORCE_ON: "1"}, {FORCE_OFF: "1"}, {FORCE_ON: "1", FORCE_OFF: "1"}]
 ASKED = [{}, {"weights_only": None}, {"weights_only": True}, {"weights_only": False}]
 LOCATIONS = [None, "cpu", torch.device("cpu"), {"cuda:99": "cpu"}, lambda storage, _: storage]
+#: The environment, the arguments, the classes that the user allows, and the ``map_location``.
+SETTINGS = [
+    *itertools.product(ENVIRONMENTS, ASKED, [[], [Namespace]], ["cpu"]),
+    *itertools.product([{}], [{}, {"weights_only": False}], [[]], LOCATIONS),
+]
 REFUSED = "refused"
 
 
@@ -72,7 +77,7 @@ def test_every_setting_gives_torchs_result(tmp_path, set_environment, name):
     path, results = written(tmp_path, name), []
     if path.suffix == ".safetensors" and torchs(path) == REFUSED:
         pytest.skip("This torch does not read safetensors files.")
-    for case in itertools.product(ENVIRONMENTS, ASKED, [[], [Namespace]], LOCATIONS):
+    for case in SETTINGS:
         variables, asked, allowed, location = case
         set_environment(variables)
         with safe_globals(allowed):

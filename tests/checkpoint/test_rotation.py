@@ -1,5 +1,6 @@
 """No saver deletes a whole checkpoint and keeps a damaged one, whoever found the damage."""
 
+import gzip
 import os
 import re
 import shutil
@@ -109,7 +110,10 @@ def test_damage_is_remembered_until_a_later_process_needs_the_room(tmp_path, kin
 def test_a_running_writer_learns_of_damage_from_a_reader(tmp_path, kind):
     writer = kind(tmp_path, 2)
     writer.save(1, 2)
+    # Damage on the drive itself leaves the file's size and time as they were.
+    before = writer.file(2).stat()
     flip(writer.file(2))
+    os.utime(writer.file(2), ns=(before.st_atime_ns, before.st_mtime_ns))
     call_forked(lambda: falls_back(kind(tmp_path, 2), to=1), 60)
     writer.save(3)
     assert steps_in(tmp_path) == [1, 3]
@@ -124,6 +128,40 @@ def test_a_writer_that_did_not_resume_checks_what_it_inherits(tmp_path, kind):
     with pytest.warns(UserWarning, match=f"{job.file(2).name} is damaged.*will be deleted"):
         job.save(4)
     assert steps_in(tmp_path) == [1, 3, 4]
+
+
+@kinds
+def test_a_job_that_resumed_from_the_newest_checks_the_older_ones(tmp_path, kind):
+    kind(tmp_path, 3).save(1, 2, 3)
+    job = kind(tmp_path, 3)
+    flip(job.file(2))
+    assert job.latest() == 3
+    with pytest.warns(UserWarning, match="will be deleted"):
+        job.save(4)
+    assert steps_in(tmp_path) == [1, 3, 4]
+
+
+@kinds
+@pytest.mark.parametrize(("damage", "left"), [("flipped", 1), ("torn", 1), (None, 2)])
+def test_a_writer_notices_that_its_own_file_was_changed(tmp_path, recwarn, kind, damage, left):
+    job = kind(tmp_path, 2)
+    job.save(1, 2)
+    if damage:
+        DAMAGE[damage](job.file(2))
+    # The filesystem's clock may not have ticked since the save.
+    os.utime(job.file(2), (1, 1))
+    job.save(3)
+    assert steps_in(tmp_path) == [left, 3]
+    assert len(recwarn) == (1 if damage else 0)
+
+
+def test_another_kind_of_file_in_a_checkpoints_place_is_skipped_and_not_counted(tmp_path):
+    job = Numbered(tmp_path, 2)
+    job.save(1, 2)
+    job.file(2).write_bytes(gzip.compress(job.file(2).read_bytes()))
+    falls_back(job, to=1)
+    job.save(3)
+    assert steps_in(tmp_path) == [1, 2, 3]
 
 
 @kinds
@@ -150,14 +188,29 @@ def test_a_whole_checkpoint_that_a_crash_left_unlisted_outlasts_a_damaged_one(tm
     assert steps_in(tmp_path) == [2, 3]
 
 
-def test_only_what_is_in_doubt_is_read(tmp_path):
+def sparse_files(directory, size_bytes, *names):
+    for name in names:
+        (directory / name).touch()
+        os.truncate(directory / name, size_bytes)
+    return {name: [directory / name] for name in names}
+
+
+def test_nothing_is_read_twice_or_before_a_deletion_is_due(tmp_path):
     rotation, read = Rotation(tmp_path), []
-    (tmp_path / "own").touch()
-    rotation.saved("own")
-    older = ["own", "newer", "older", "oldest"]
+    older = sparse_files(tmp_path, 9, "own", "newer", "older", "oldest")
+    rotation.saved("own", older["own"])
     assert (rotation.to_delete(older, 4, read.append), read) == ([], [])
     for _ in range(2):
-        assert (rotation.to_delete(older, 3, read.append), read) == (["oldest"], ["newer"])
+        assert (rotation.to_delete(older, 3, read.append), read) == (["oldest"], ["newer", "older"])
+
+
+@pytest.mark.parametrize(("size_gib", "first", "second"), [(5, "ab", "abc"), (9, "a", "a")])
+def test_one_fallback_is_always_read_and_the_rest_within_a_limit(tmp_path, size_gib, first, second):
+    rotation, read = Rotation(tmp_path), []
+    older = sparse_files(tmp_path, size_gib << 30, *"abcd")
+    for expected in (first, second):
+        assert rotation.to_delete(older, 3, read.append) == ["d"]
+        assert read == list(expected)
 
 
 def test_one_bad_read_does_not_condemn_a_checkpoint(tmp_path):
@@ -167,7 +220,8 @@ def test_one_bad_read_does_not_condemn_a_checkpoint(tmp_path):
         if failures:
             raise failures.pop()
 
-    assert Rotation(tmp_path).to_delete(["newer", "older"], 1, verify) == ["older"]
+    older = sparse_files(tmp_path, 9, "newer", "older")
+    assert Rotation(tmp_path).to_delete(older, 1, verify) == ["older"]
 
 
 @pytest.fixture(scope="module")

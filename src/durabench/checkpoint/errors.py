@@ -1,4 +1,4 @@
-"""The error for a checkpoint that is not what was saved."""
+"""The errors for a file that is not what was saved."""
 
 
 class DamagedCheckpointError(RuntimeError):
@@ -7,3 +7,7 @@ class DamagedCheckpointError(RuntimeError):
     def __init__(self, message: str, tensors: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.tensors = tensors
+
+
+class NotACheckpointError(ValueError):
+    """The file may be healthy, but it is of another kind, such as a gzip file or a plain pickle."""

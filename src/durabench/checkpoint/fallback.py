@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from durabench.checkpoint.errors import DamagedCheckpointError
+from durabench.checkpoint.errors import DamagedCheckpointError, NotACheckpointError
 
 _Candidate = TypeVar("_Candidate")
 _Loaded = TypeVar("_Loaded")
@@ -16,10 +16,10 @@ _RUINED = {errno.ENOENT, errno.EIO, errno.EBADMSG, getattr(errno, "EUCLEAN", err
 
 
 def is_ruin(error: BaseException) -> bool:
-    """Return whether the error says that a file is missing, damaged or on failing storage."""
+    """Return whether the error says that a file is missing, damaged, overwritten or unreadable."""
     if isinstance(error, OSError):
         return error.errno in _RUINED
-    return isinstance(error, DamagedCheckpointError)
+    return isinstance(error, DamagedCheckpointError | NotACheckpointError)
 
 
 def first_whole(
@@ -36,7 +36,7 @@ def first_whole(
     for candidate in candidates:
         try:
             return candidate, load(candidate)
-        except DamagedCheckpointError as error:
+        except (DamagedCheckpointError, NotACheckpointError) as error:
             troubles.append(str(error))
         except OSError as error:
             if not is_ruin(error):

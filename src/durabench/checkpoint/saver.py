@@ -64,7 +64,8 @@ class Saver:
             self._serial = self._next_serial(listed)
             # If this save fails, the index still lists all of these, even files deleted by hand.
             self._known = {*listed, *older, name}
-            unwanted = self._rotation.to_delete(older[::-1], self._max_to_keep - 1, self._verify)
+            files = {old: [self._directory / old] for old in reversed(older)}
+            unwanted = self._rotation.to_delete(files, self._max_to_keep - 1, self._verify)
             kept = [*(old for old in older if old not in unwanted), name]
             # Tag the new file and those to be dropped first. Then, wherever a crash comes, a later
             # save knows that it may delete them.
@@ -77,7 +78,7 @@ class Saver:
                 index.write(json.dumps({"all": kept, "latest": name}).encode())
             # Until now, the index on the disk could still have listed the old files.
             self._delete_loose(kept)
-            self._rotation.saved(name)
+            self._rotation.saved(name, [self._directory / name])
 
     def restore(self, map_location: MapLocation = None, *, weights_only: bool | None = None) -> Any:
         """Return the newest state that verifies, or ``None`` if the directory never held one.
@@ -87,7 +88,7 @@ class Saver:
         """
 
         def load(path: Path) -> Any:
-            with self._rotation.loading(path.name):
+            with self._rotation.loading(path.name, [path]):
                 return reader.load(path, map_location, weights_only=weights_only)
 
         for _ in range(_READ_ATTEMPTS):

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import torch
 
-from durabench.checkpoint.errors import DamagedCheckpointError
+from durabench.checkpoint.errors import DamagedCheckpointError, NotACheckpointError
 from durabench.checkpoint.format.archive import LOCAL_SIGNATURE
 
 #: ``torch.save`` starts the old format with this number, in whichever pickle protocol it was given.
@@ -23,6 +23,7 @@ _TAR_MEMBERS = {"pickle", "tensors", "storages"}
 #: A safetensors file starts with the length of its JSON header, in this many bytes.
 _LENGTH_BYTES = 8
 _MOST_HEADER_BYTES = 100_000_000
+_WEB_PAGE = "a web page, as a failed download leaves. Download the file again"
 #: The first bytes of files that people mistake for checkpoints, and what to say about each.
 _OTHERS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the file itself with `git lfs pull`",
@@ -31,6 +32,9 @@ _OTHERS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
     b"\x93NUMPY": "a numpy array. Read it with numpy.load",
     b"\x89HDF\r\n": "an HDF5 file. Read it with h5py",
+    b"<!DOCTYPE html": _WEB_PAGE,
+    b"<!doctype html": _WEB_PAGE,
+    b"<html": _WEB_PAGE,
     b"GGUF": "a GGUF file. Read it with the gguf package",
 }
 
@@ -50,7 +54,7 @@ class FileKind(enum.Enum):
 def identify(path: str, file: BinaryIO) -> FileKind:
     """Return the kind of the file, without running any of it.
 
-    Raise ``ValueError`` for a file that is plainly something else, and otherwise
+    Raise ``NotACheckpointError`` for a file that is plainly something else, and otherwise
     ``DamagedCheckpointError``.
     """
     start = file.read(tarfile.BLOCKSIZE)
@@ -75,8 +79,8 @@ def identify(path: str, file: BinaryIO) -> FileKind:
     raise DamagedCheckpointError(f"{path} is damaged: it is {cause}.")
 
 
-def not_a_checkpoint(path: str, what: str) -> ValueError:
-    return ValueError(f"{path} is not a torch checkpoint: it is {what}.")
+def not_a_checkpoint(path: str, what: str) -> NotACheckpointError:
+    return NotACheckpointError(f"{path} is not a torch checkpoint: it is {what}.")
 
 
 def end_of_pickles(file: BinaryIO, count: int) -> int | None:

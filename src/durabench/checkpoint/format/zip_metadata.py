@@ -31,7 +31,7 @@ def check_readable(extractor: Extractor, file: BinaryIO) -> None:
     extractor.verify()
     file.seek(0)
     try:
-        torch._C.PyTorchFileReader(file)
+        torch._C.PyTorchFileReader(file).get_all_records()
     except RuntimeError as error:
         raise ValueError(
             f"{extractor.path} is whole, but this torch refuses it: {error}"

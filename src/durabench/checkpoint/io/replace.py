@@ -49,7 +49,7 @@ def replacing(path: StrPath, phases_s: dict[str, float] | None = None) -> Iterat
                 with timed(phases_s, Phase.FILE_FLUSH):
                     flush_file(file.fileno())
             with timed(phases_s, Phase.RENAME):
-                os.replace(staged, final)
+                _rename(staged, final)
         # The new name belongs to the directory, so flushing the file cannot keep it.
         with timed(phases_s, Phase.DIRECTORY_FLUSH):
             _flush_new_name(final)
@@ -118,6 +118,14 @@ def _closing(file: BinaryIO) -> Iterator[BinaryIO]:
             file.close()
         raise
     file.close()
+
+
+def _rename(staged: Path, final: Path) -> None:
+    try:
+        os.replace(staged, final)
+    except OSError as error:
+        error.add_note("The new file was written, but its rename into place failed.")
+        raise
 
 
 def _flush_new_name(final: Path) -> None:

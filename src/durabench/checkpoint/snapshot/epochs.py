@@ -7,7 +7,6 @@ epoch is either the old save or the new one, whole.
 
 import errno
 import operator
-import os
 import time
 import warnings
 from collections.abc import Collection, Mapping
@@ -149,7 +148,7 @@ class EpochStore:
                 tidy()
             except OSError as error:
                 warnings.warn(f"An old file could not be cleared away: {error}", stacklevel=1)
-        self._rotation.saved(self._name_of(commit))
+        self._rotation.saved(self._name_of(commit), self._files_of(commit))
 
     def _settle_staged(self) -> None:
         """Move each committed staged file into place, and delete the other staged files."""
@@ -168,24 +167,24 @@ class EpochStore:
         if self._max_to_keep is None:
             return
         older = {self._name_of(old): old for old in self._commits()[0] if old.epoch != newest.epoch}
-        present = set(os.listdir(self.names.directory))
-        for name, old in list(older.items())[: self._max_to_keep - 1]:
-            if any(self.names.node(node, old.epoch).name not in present for node in old.nodes):
-                self._rotation.suspect(name)
+        files = {name: self._files_of(old) for name, old in older.items()}
         unwanted = self._rotation.to_delete(
-            list(older), self._max_to_keep - 1, lambda name: self._verify(older[name])
+            files, self._max_to_keep - 1, lambda name: self._verify(older[name])
         )
         # Go newest first, so that an epoch that cannot be deleted does not block the deletion of
         # every later one.
         for old in (older[name] for name in unwanted):
-            for node in old.nodes:
-                self.names.node(node, old.epoch).unlink(missing_ok=True)
+            for path in self._files_of(old):
+                path.unlink(missing_ok=True)
             # Delete the commit last. After a crash, it tells the next save to finish the deletion.
             self.names.commit(old.epoch).unlink()
 
     def _verify(self, commit: Commit) -> None:
         for node in commit.nodes:
             self._read(commit, node, "cpu")
+
+    def _files_of(self, commit: Commit) -> list[Path]:
+        return [self.names.node(node, commit.epoch) for node in commit.nodes]
 
     def _name_of(self, commit: Commit) -> str:
         return self.names.commit(commit.epoch).name
@@ -216,7 +215,9 @@ class EpochStore:
             raise ValueError(f"{path} is for the nodes {saved}, but this job has {asked}.")
         nodes = commit.nodes if own is None else own
         loaded: dict[str, NodeState] = {}
-        with self._rotation.loading(self._name_of(commit)):
+        # Only rank 0 deletes epochs, so the other ranks need not look at every node's file.
+        files = self._files_of(commit) if self.ranks.is_rank_zero() else []
+        with self._rotation.loading(self._name_of(commit), files):
             self.ranks.on_each(
                 lambda: loaded.update({n: self._read(commit, n, device) for n in nodes})
             )

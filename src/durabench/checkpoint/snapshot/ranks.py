@@ -18,6 +18,9 @@ class Ranks:
     def __init__(self, group: Any = None) -> None:
         self._group = group
 
+    def is_rank_zero(self) -> bool:
+        return self._group is None or dist.get_rank(self._group) == 0
+
     def on_each(self, work: Callable[[], _T]) -> list[_T]:
         """Return every rank's result. If any rank fails, all raise its error, and so stay in step."""
         if self._group is None:
@@ -37,8 +40,7 @@ class Ranks:
 
     def on_rank_zero(self, work: Callable[[], _T]) -> _T:
         """Run the work on rank 0 only, and return its result on every rank."""
-        leads = self._group is None or dist.get_rank(self._group) == 0
-        results: list[Any] = self.on_each(work if leads else lambda: None)
+        results: list[Any] = self.on_each(work if self.is_rank_zero() else lambda: None)
         result: _T = results[0]
         return result
 
