@@ -9,13 +9,25 @@ from pathlib import Path
 ROOT = Path(__file__).parent
 
 
+def pytest_addoption(parser, pluginmanager):
+    # pyproject.toml sets this for the tests. The benchmarks run without the plugin that defines it.
+    if not pluginmanager.hasplugin("timeout"):
+        parser.addini("timeout", "Has no effect unless pytest-timeout is installed.")
+
+
+def _unwanted_folder(config):
+    return ROOT / ("tests" if config.getoption("benchmark_only", False) else "bench")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "targets: a long benchmark of a speed target; -m targets")
+    # pytest never ignores a folder of ``testpaths``, and tests/ imports more than the benchmarks need.
+    if config.args_source is config.ArgsSource.TESTPATHS:
+        config.args = [path for path in config.args if ROOT / path != _unwanted_folder(config)]
 
 
 def pytest_ignore_collect(collection_path, config):
-    benchmarking = config.getoption("benchmark_only", False)
-    return collection_path == ROOT / ("tests" if benchmarking else "bench") or None
+    return collection_path == _unwanted_folder(config) or None
 
 
 def pytest_collection_modifyitems(config, items):

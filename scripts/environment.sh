@@ -1,6 +1,7 @@
 #!/bin/sh
 # Makes the virtual environment and installs this checkout into it, unless that is already done.
 #   environment.sh VENV [EXTRAS]       from the root of the checkout
+# The bench extra is always installed, so that `pytest --benchmark-only` works after any make target.
 set -eu
 venv=$1
 extras=${2:-}
@@ -52,10 +53,12 @@ make_environment() {
 # extras also serves a run with none.
 state=$({ pwd -P; cat pyproject.toml constraints.txt; } | cksum)
 stamp="$venv/.installed${extras:+-$extras}"
-if [ "$(cat "$stamp" 2>/dev/null)" != "$state" ] || [ ! -x "$venv/bin/durabench" ]; then
-    echo "Installing durabench${extras:+[$extras]} into $venv. The first time, torch makes this slow."
+if [ "$(cat "$stamp" 2>/dev/null)" != "$state" ] || [ ! -x "$venv/bin/durabench" ] ||
+    [ ! -x "$venv/bin/pytest-benchmark" ]; then
+    wanted="bench${extras:+,$extras}"
+    echo "Installing durabench[$wanted] into $venv. The first time, torch makes this slow."
     "$venv/bin/python" -m pip install --quiet --no-compile --constraint constraints.txt \
-        --editable ".${extras:+[$extras]}"
+        --editable ".[$wanted]"
     # pip would compile on one core, and thousands of modules that are never imported. As with pip,
     # one that this Python cannot parse is no error.
     "$venv/bin/python" -m compileall -qq -j 0 -x '/site-packages/.*(/tests/|transformers/models/(?!auto))' \

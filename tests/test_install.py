@@ -6,6 +6,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -61,6 +62,9 @@ def test_an_installed_copy_runs_and_reports_without_torch(tmp_path, source):
     elsewhere = tmp_path / "elsewhere"
     elsewhere.mkdir()
     assert not {"torch", "pandas"} & imports_of(durabench, "--help", cwd=elsewhere)
+    assert not {"torch", "pandas"} & imports_of(durabench, "--version", cwd=elsewhere)
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert run(durabench, "--version", cwd=elsewhere).stdout == f"durabench {version}\n"
 
     flags = ["--workload", "quick", "--size", "1MiB", "--rounds", "1", "--strategy", "overwrite"]
     assert "torch" in imports_of(durabench, "run", *flags, "--out", "run.jsonl", cwd=elsewhere)

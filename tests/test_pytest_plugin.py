@@ -1,7 +1,11 @@
+import re
+
 import pytest
 
+from durabench.records.errors import BadInputError
+from durabench.records.schema import Outcome
 from tests.support.buggy import DeletesFirst, Sound
-from tests.support.commands import public_directory
+from tests.support.commands import public_directory, records
 
 SMALL = {"faults": ["kill"], "engine": "model", "size": "64KiB"}
 
@@ -26,3 +30,23 @@ def test_the_fixture_asks_about_a_storage_only_if_it_is_given_one(assert_crash_s
         pytest.raises(pytest.fail.Exception, match="in memory"),
     ):
         assert_crash_safe("durable", **cuts, directory=memory)
+
+
+def test_the_fixture_stops_at_the_first_failure(assert_crash_safe):
+    with pytest.raises(pytest.fail.Exception, match="lost") as failed:
+        assert_crash_safe(DeletesFirst, faults=["kill", "power-cut"], engine="model", size="16KiB")
+    result = re.search(r"durabench replay (\S+)", str(failed.value))[1]
+    *before, last = records(result, Outcome)
+    assert ({outcome.verdict for outcome in before}, last.verdict) == ({"intact"}, "lost")
+
+
+@pytest.mark.parametrize("limit", [{"budget": "0.001s"}, {"budget": 1e-3}, {"max_states": 2}])
+def test_a_search_that_a_limit_cuts_short_fails_with_the_reason(assert_crash_safe, limit):
+    with pytest.raises(pytest.fail.Exception, match=r"search\s+stopped\s+after\s+\d+\s+of"):
+        assert_crash_safe("durable", faults=["kill"], engine="live", size="16KiB", **limit)
+
+
+@pytest.mark.parametrize("limit", [{"budget": -1}, {"timeout": 0}, {"max_states": 0}])
+def test_a_limit_that_means_nothing_is_refused(assert_crash_safe, limit):
+    with pytest.raises(BadInputError):
+        assert_crash_safe("durable", **SMALL, **limit)

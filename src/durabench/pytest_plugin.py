@@ -5,9 +5,14 @@ Every pytest run in the environment loads this, so it imports nothing heavy unti
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
+
+if TYPE_CHECKING:
+    from durabench.runs.request import Request
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -16,7 +21,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ("size", "SIZE", "The bank's size, as in 2GiB."),
         ("workload", "NAME|FILE", "The workload to run; matrix by default."),
         ("rounds", "N", "The timed saves of each strategy."),
-        ("out", "FILE", "The result file; by default in results/."),
+        ("out", "FILE|DIR/", "The result file, or a directory for a new one; results/ by default."),
     ):
         group.addoption(f"--durabench-{name}", metavar=metavar, help=f"For bench/. {text}")
     group.addoption(
@@ -32,7 +37,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def assert_crash_safe(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., None]:
     """Fails the test unless a strategy is safe, as ``durabench crash`` would judge it.
 
-    An unknown fails it too. Without ``directory``, the saver alone is judged, and no storage.
+    An unknown fails it too, as when ``budget`` or ``max_states`` cuts a search short. Without
+    ``directory``, the saver alone is judged, and no storage. It stops at the first state that fails.
     """
     folder = tmp_path_factory.mktemp("durabench")
     results = (folder / f"crash-{n}.jsonl" for n in itertools.count(1))
@@ -44,11 +50,29 @@ def assert_crash_safe(tmp_path_factory: pytest.TempPathFactory) -> Callable[...,
         size: str = "4MiB",
         engine: str | None = None,
         directory: Path | None = None,
+        budget: str | float | None = None,
+        max_states: int | None = None,
+        timeout: str | float | None = None,
+        fail_fast: bool = True,
     ) -> None:
         __tracebackhide__ = True
-        faults = [faults] if isinstance(faults, str) else faults
+        from durabench.records.errors import BadInputError
+        from durabench.runs.request import Request
+
+        if max_states is not None and max_states < 1:
+            raise BadInputError("max_states must be at least 1. Leave it out to set no limit.")
+        request = Request(
+            directories=[str(directory)] if directory else [],
+            faults=[faults] if isinstance(faults, str) else faults,
+            size=size,
+            engine=engine,
+            budget=_as_time(budget),
+            max_states=max_states,
+            timeout=_as_time(timeout),
+            fail_fast=fail_fast,
+        )
         out = next(results)
-        _crash(strategy, faults, size, engine, directory, out)
+        _crash(strategy, request, out)
         require_safe(out)
 
     return check
@@ -68,24 +92,20 @@ def require_safe(path: Path) -> None:
     print(summary)
 
 
-def _crash(
-    strategy: type | str,
-    faults: Sequence[str],
-    size: str,
-    engine: str | None,
-    directory: Path | None,
-    out: Path,
-) -> None:
+def _as_time(value: str | float | None) -> str | None:
+    """Return a time as a flag would give it. A number is taken for seconds."""
+    return f"{value:f}s" if isinstance(value, int | float) else value
+
+
+def _crash(strategy: type | str, request: "Request", out: Path) -> None:
     from durabench.runs.execute import execute
     from durabench.runs.planning import plan_crash
-    from durabench.runs.request import Request
+    from durabench.runs.progress_log import ProgressLog
     from durabench.strategies.user import class_spec
 
-    names, classes = [], []
+    classes = []
     if isinstance(strategy, str):
-        names.append(strategy)
+        request = replace(request, strategies=[strategy])
     else:
         classes.append(class_spec(f"{strategy.__module__}:{strategy.__qualname__}", strategy))
-    directories = [str(directory)] if directory else []
-    request = Request(directories, strategies=names, faults=faults, size=size, engine=engine)
-    execute(plan_crash(request, classes, scratch=out.parent), out)
+    execute(plan_crash(request, classes, scratch=out.parent), out, ProgressLog())

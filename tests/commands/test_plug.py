@@ -14,11 +14,12 @@ from durabench.commands import plug
 from durabench.engines.block.disk import attached_disk
 from durabench.engines.block.log import read_log, replayed
 from durabench.engines.block.recorder import DiskContents, recorder
+from durabench.engines.model.engine import ModelEngine
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.result_reader import read_result
 from durabench.records.schema import Outcome
 from durabench.records.sizes import GIB
-from durabench.records.verdicts import Verdict
+from durabench.records.verdicts import Fault, Verdict
 from durabench.report.load.results import load_results
 from durabench.report.render.markdown import markdown_page
 from durabench.storage.filesystems import FilesystemSpec
@@ -26,7 +27,7 @@ from durabench.subjects.judgement import Judgement
 from durabench.system.scratch.leftovers import release_under
 from tests.engines.block.subjects import findings, require
 from tests.report import canned
-from tests.support import commands
+from tests.support import commands, searches
 from tests.support.limited_fuse import server_command, wait_for_mount
 from tests.support.searches import SmallSubject, verdict
 
@@ -330,3 +331,33 @@ def test_a_check_of_the_wrong_directory_blames_no_power_cut(written, tmp_path):
     _, log = written
     as_after_a_cut(log)
     assert checked(tmp_path, log) == (1, "none", "lost")
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_directory_that_has_vanished_is_lost(written, cut):
+    directory, log = written
+    if cut:
+        as_after_a_cut(log)
+    shutil.rmtree(directory)
+    assert checked(directory, log) == (1, "none", "lost")
+    assert checked(directory / "deeper", log) == (1, "none", "lost")
+    with pytest.raises(BadInputError, match="not a directory"):
+        check(log, log)
+
+
+class InNewDirectories(Pair):
+    """The user makes the directory just before, and flushes nothing."""
+
+    def run(self, directory, output):
+        (directory / "a/b").mkdir(parents=True)
+        write(directory / "a/b", output, steps=1)
+
+    def judge(self, directory, output):
+        promised = b"\nack" in output and not (directory / "a/b").is_dir()
+        return Judgement(Verdict.LOST if promised else Verdict.INTACT)
+
+
+def test_a_directory_that_was_only_just_made_is_not_lost_to_a_sound_drive(tmp_path):
+    subject, storage = InNewDirectories(None), searches.directory(tmp_path)
+    cuts = searches.planned(ModelEngine(), subject, Fault.POWER_CUT, storage, searches.limited(60))
+    assert verdict(searches.found_by(cuts)) is Verdict.INTACT

@@ -8,6 +8,7 @@ import importlib
 import pkgutil
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -19,6 +20,23 @@ _FIRST = ("run", "crash", "report", "doctor")
 _BAD_INPUT_STATUS, _UNTESTABLE_STATUS = 2, 3
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"durabench {version('durabench')}")
+        raise typer.Exit
+
+
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 def build() -> typer.Typer:
     app = typer.Typer(
         help="Time checkpoint saves, crash them, and see what comes back.",
@@ -28,8 +46,7 @@ def build() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    # With a callback, typer always expects the name of a command.
-    app.callback()(lambda: None)
+    app.callback()(_before_any_command)
     found = {module.name for module in pkgutil.iter_modules(commands.__path__)}
     for module in [*(name for name in _FIRST if name in found), *sorted(found - set(_FIRST))]:
         command = importlib.import_module(f"{commands.__name__}.{module}").command

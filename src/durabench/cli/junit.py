@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from durabench.records.result_writer import check_result_path
+from durabench.cli.out import make_way
 from durabench.report.load.results import Results, load_results
 from durabench.report.render.junit import junit_xml
 from durabench.report.render.outputs import check_outputs, write_outputs
@@ -16,17 +16,14 @@ from durabench.report.render.outputs import check_outputs, write_outputs
 
 @contextmanager
 def junit_of(result: Path, junit: Path | None) -> Iterator[None]:
-    """Check both paths at once, and write the result's verdicts to ``junit`` when the block ends."""
-    if junit is None:
-        yield
-        return
-    check_outputs([junit], [result])
-    recorded = False
+    """Make both paths ready at once, and write the result's verdicts to ``junit`` when the block ends."""
+    if junit:
+        check_outputs([junit], [result])
+        # This file, which holds one error, is what stays if the run dies of SIGKILL.
+        write_outputs({junit: junit_xml(Results([]))})
+    make_way(result)
     try:
-        check_result_path(result)
-        try:
-            yield
-        finally:
-            recorded = result.exists() and result.stat().st_size > 0
+        yield
     finally:
-        write_outputs({junit: junit_xml(load_results([result]) if recorded else Results([]))})
+        if junit and result.exists() and result.stat().st_size > 0:
+            write_outputs({junit: junit_xml(load_results([result]))})

@@ -81,10 +81,15 @@ FileLabels = Annotated[
 ]
 MarkdownFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write Markdown.")]
 Out = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
-        metavar="FILE", help="The result file, which must be new. By default in results/."
+        metavar="FILE|DIR/",
+        help="The result file, or a directory for a new one; results/ by default. An earlier result "
+        "of that name is moved aside.",
     ),
+]
+FailFast = Annotated[
+    bool, typer.Option("--fail-fast", help="Stop at the first crash state that is not intact.")
 ]
 Junit = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write the verdicts as JUnit XML.")

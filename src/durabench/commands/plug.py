@@ -1,7 +1,9 @@
 """The two halves of a real power cut: ``write`` before it, and ``check`` once the power is back."""
 
+import itertools
 import os
 import secrets
+import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,7 +16,6 @@ from durabench.engines.plug.log import Ending, Heading, read_log
 from durabench.engines.plug.outage import is_rehearsal, origin_of, stop_mark, storage_is_down
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.names import quoted
-from durabench.records.result_writer import check_result_path
 from durabench.records.results import ResultFile
 from durabench.records.sizes import format_size, parse_size
 from durabench.records.verdicts import Fault
@@ -114,14 +115,24 @@ def _make_folder(directory: Path, needed_bytes: int) -> Path:
                 f"{format_size(free_bytes(directory))} is free. Try a smaller --size."
             )
         folder.mkdir()
-        parent = os.open(directory, os.O_RDONLY)
-        try:
-            flush_file(parent)
-        finally:
-            os.close(parent)
+        _flush_directory(directory)
     except OSError as error:
         raise BadInputError(unwritable(directory, error)) from None
+    # The user may have only just made the directory. Its loss in the cut would be blamed on the drive.
+    with suppress(OSError):
+        for child, parent in itertools.pairwise(folder.parents):
+            if os.path.ismount(child):
+                break
+            _flush_directory(parent)
     return folder
+
+
+def _flush_directory(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        flush_file(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def check(
@@ -132,12 +143,7 @@ def check(
     A report merges it with a run's result only if the target has the same name and label in both.
     """
     directory, names = typed_target(target_text)
-    if not directory.is_dir():
-        raise BadInputError(
-            f"{directory} is not a directory. Name the one that plug write was given."
-        )
-    if out:
-        check_result_path(out)
+    vanished = _has_vanished(directory)
     log = read_log(log_path)
     if (heading := log.heading) is None or log.acked_step is None:
         raise UntestableError(
@@ -152,12 +158,34 @@ def check(
     name = strategy_name or heading.strategy
     subject = _subject(name, heading.format, heading.shape, heading.size_bytes, heading.seed)
     folder = directory.resolve() / heading.folder
-    target = describe_target(directory, "").model_copy(update=names)
-    storage = Directory(directory.resolve(), target)
-    fault = Fault.NONE if is_rehearsal(log, folder) else Fault.POWER_CUT
+    nearest = next(filter(os.path.isdir, folder.parents))
+    storage = Directory(nearest, describe_target(nearest, "").model_copy(update=names))
+    # Without the directory, nothing shows that this is the storage whose power was cut. The checkpoint
+    # is lost all the same, but no cut is blamed for it.
+    fault = Fault.NONE if vanished or is_rehearsal(log, folder) else Fault.POWER_CUT
     settings = SearchSettings((fault,), engine=PlugEngine(log, folder), seed=heading.seed)
     candidate = GivenSubject(storage, (storage,), subject, subject.strategy.facts())
     with scratch_folder(Path(tempfile.gettempdir())) as scratch:
         path = out or scratch / "plug.jsonl"
         execute(Plan("plug", (candidate,), settings, bank=subject.bank, label=label), path)
         return ResultFile.read(path), folder
+
+
+def _has_vanished(directory: Path) -> bool:
+    """Return whether the directory is gone. One that is there but cannot be used raises an error."""
+    try:
+        is_directory = stat.S_ISDIR(directory.stat().st_mode)
+    except FileNotFoundError:
+        return True
+    except NotADirectoryError:
+        is_directory = False
+    except OSError as error:
+        raise UntestableError(
+            f"{directory} cannot be reached ({error.strerror}).",
+            "Mount its storage again or mend its permissions, and repeat the check.",
+        ) from None
+    if not is_directory:
+        raise BadInputError(
+            f"{directory} is not a directory. Name the one that plug write was given."
+        )
+    return False

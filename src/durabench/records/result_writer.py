@@ -1,11 +1,12 @@
 """Writes a result file: JSON Lines, appended and flushed record by record."""
 
+import fcntl
 import itertools
 import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, TextIO, TypeVar
@@ -13,6 +14,7 @@ from typing import Literal, TextIO, TypeVar
 from pydantic import JsonValue
 
 from durabench.records.errors import BadInputError
+from durabench.records.result_reader import RESULT_SIGNATURE
 from durabench.records.schema import End, Note, Outcome, Record, Run
 
 _R = TypeVar("_R", bound=Record)
@@ -34,6 +36,15 @@ def default_result_path(command: str, directory: Path = Path("results")) -> Path
     return unused_path(directory / f"{command}-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}.jsonl")
 
 
+def result_path(command: str, out: str | None) -> Path:
+    """Return the result file that ``--out`` names. If it names a directory, that is a new file there."""
+    if not out:
+        return default_result_path(command)
+    if out.endswith(os.sep) or os.path.isdir(out):
+        return default_result_path(command, Path(out))
+    return Path(out)
+
+
 def _refusal(path: Path, reason: str | None) -> BadInputError:
     return BadInputError(
         f"Cannot create the result file {path}: {reason}. Name another with --out."
@@ -41,14 +52,66 @@ def _refusal(path: Path, reason: str | None) -> BadInputError:
 
 
 def check_result_path(path: Path) -> None:
-    """Refuse a path at which ``result_file`` could not create a result. This makes nothing."""
+    """Refuse a path that could not take a result even after ``set_aside``. This changes nothing."""
     if os.path.lexists(path):
-        raise _refusal(path, "it already exists")
-    if os.path.lexists(recordings_of(path)):
-        raise _refusal(path, f"{recordings_of(path)} already exists")
+        _check_movable(path)
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
         raise _refusal(path, f"{folder} is not a writable directory")
+
+
+def _check_movable(path: Path) -> None:
+    """Refuse anything but a result file whose run has ended, or the empty file of one killed at once."""
+    if path.is_symlink() or not path.is_file():
+        raise _refusal(path, "it already exists, and is not a plain file")
+    try:
+        with path.open("rb") as file:
+            if file.read(len(RESULT_SIGNATURE)) not in (RESULT_SIGNATURE, b""):
+                raise _refusal(path, "it already exists, and is not a result")
+            if not _try_lock(file.fileno(), fcntl.LOCK_SH):
+                raise _refusal(path, "another run is still writing it")
+    except OSError as error:
+        raise _refusal(path, f"it already exists, and cannot be read ({error.strerror})") from None
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    """Lock a file, and return false if another process holds it. Some filesystems have no locks."""
+    with suppress(OSError):
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+def set_aside(path: Path) -> str:
+    """Free ``path`` for a new result, and return a line for the user if anything had to move.
+
+    An earlier result becomes ``NAME-old1``, or ``NAME-old2`` if that is taken, and so on. Its
+    recordings and its page follow it, so it can still be reported and replayed.
+    """
+    check_result_path(path)
+    if not (os.path.lexists(path) or os.path.lexists(recordings_of(path))):
+        return ""
+    numbered = (path.with_stem(f"{path.stem}-old{n}") for n in itertools.count(1))
+    free = next(p for p in numbered if not any(map(os.path.lexists, _files_of(p))))
+    try:
+        for old, new in zip(_files_of(path), _files_of(free), strict=True):
+            if os.path.lexists(old):
+                old.rename(new)
+    except OSError as error:
+        raise _refusal(path, f"the earlier one cannot be moved ({error.strerror})") from None
+    moved = free if free.exists() else recordings_of(free)
+    return f"What an earlier run left at {path} is now {moved}."
+
+
+def _files_of(path: Path) -> list[Path]:
+    return [path, recordings_of(path), page_of(path)]
+
+
+def page_of(result_path: Path) -> Path:
+    """Return the usual name of the report that ``run`` writes beside a result file."""
+    return result_path.with_suffix(".html")
 
 
 def recordings_of(result_path: Path) -> Path:
@@ -98,6 +161,8 @@ class ResultWriter:
 @contextmanager
 def result_file(path: Path, run: Run) -> Iterator[ResultWriter]:
     """Create a result file, never over an existing one. On exit, append how the run ended."""
+    for taken in filter(os.path.lexists, (path, recordings_of(path))):
+        raise _refusal(path, f"{taken} already exists")
     check_result_path(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -107,6 +172,8 @@ def result_file(path: Path, run: Run) -> Iterator[ResultWriter]:
     started_s = time.monotonic()
     status: Literal["complete", "interrupted", "failed"] = "failed"
     with file:
+        # The lock tells another run with the same --out that this file must not be moved aside.
+        _try_lock(file.fileno(), fcntl.LOCK_EX)
         writer = ResultWriter(path, file, run)
         try:
             writer.append(run)

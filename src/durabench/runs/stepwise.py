@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 
 from durabench.records.result_writer import ResultWriter, recordings_of
 from durabench.records.schema import Outcome, Record, Timing
-from durabench.records.verdicts import Fault, worst
+from durabench.records.verdicts import Fault, Verdict, worst
 from durabench.runs import run_timings
 from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.plan import Plan
+from durabench.runs.progress_log import ProgressLog
 from durabench.runs.run_faults import FaultRunner
-from durabench.runs.watcher import Watcher
 from durabench.system.processes.teams import Team
 
 
@@ -22,7 +22,7 @@ class StepwiseRun:
         assert plan.timing
         self._plan, self._timing, self._writer = plan, plan.timing, writer
         self._faults = FaultRunner(
-            plan.searches, self._store, recordings_of(writer.path), Watcher()
+            plan.searches, self._store, recordings_of(writer.path), ProgressLog()
         )
         #: The first strategy on each storage, whose rounds also time the baselines.
         self._first_on = {c.storage: c.strategy for c in reversed(plan.strategy_candidates)}
@@ -37,6 +37,10 @@ class StepwiseRun:
     @property
     def timings(self) -> list[Timing]:
         return [record for record in self._records if isinstance(record, Timing)]
+
+    @property
+    def _outcomes(self) -> list[Outcome]:
+        return [record for record in self._records if isinstance(record, Outcome)]
 
     def begin(self, candidate: StrategyCandidate) -> None:
         """Turn to the next candidate, and make its control run."""
@@ -69,9 +73,21 @@ class StepwiseRun:
         for fault in self._plan.searches.faults:
             self._faults.crash(self.candidate, fault)
 
+    def failure(self) -> str:
+        """Say why the present candidate's times cannot be used, or return nothing if they can.
+
+        A loss under a fault is no such reason, since it is what the benchmark sets out to find.
+        """
+        for outcome in self._outcomes:
+            if outcome.fault is Fault.NONE and outcome.verdict is not Verdict.INTACT:
+                return f"With no fault at all, the verdict is {outcome.verdict}: {outcome.detail}"
+        if len(self.timings) < self.rounds:
+            return f"Only {len(self.timings)} of its {self.rounds} rounds were timed."
+        return ""
+
     def extra_info(self) -> dict[str, object]:
-        """Return medians and worst verdicts for people, and every record for ``durabench report``."""
-        outcomes = [record for record in self._records if isinstance(record, Outcome)]
+        """Return the present candidate's median times and worst verdicts, and its records."""
+        outcomes = self._outcomes
         cell = self.candidate.cell(self.candidate.storage)
         medians = {
             name: statistics.median(getattr(timing, name) for timing in self.timings)

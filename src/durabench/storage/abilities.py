@@ -32,6 +32,10 @@ def _symlink(existing: Path) -> None:
     os.symlink(existing.name, existing.with_suffix(".link"))
 
 
+def _chmod(existing: Path) -> None:
+    os.chmod(existing, 0o640)
+
+
 def _fsync(existing: Path) -> None:
     with open(existing.with_suffix(".new"), "wb", buffering=0) as file:
         file.write(b"new")
@@ -63,6 +67,7 @@ _PROBES: dict[str, Callable[[Path], None]] = {
     "rename": _rename,
     "link": _link,
     "symlink": _symlink,
+    "chmod": _chmod,
     "fsync": _fsync,
     "dirsync": _dirsync,
     "direct": _direct,

@@ -1,6 +1,7 @@
 """A scratch filesystem in an image file, as storage. ``--fs`` asks for one."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from durabench.storage.filesystems import FilesystemSpec
 from durabench.storage.images import evict_image, image_bytes, image_io_mode, image_target
 from durabench.storage.storage import Storage
 from durabench.system.linux.cache import evict_tree
+from durabench.system.linux.mounts import try_to_keep_mounts_private
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,3 +62,12 @@ class Image(Storage):
             f"{self.target.name} reaches its target through the page cache, not by direct I/O."
         )
         return [Note(message=message, remedy="Keep the image on a local disk.")]
+
+
+def hide_mounts_of(storages: Iterable[Storage]) -> None:
+    """If any of these is an image, keep this process's later mounts to itself and its children.
+
+    The kernel then unmounts each image and frees its loop device when the run dies, even of SIGKILL.
+    """
+    if sys.platform == "linux" and any(isinstance(storage, Image) for storage in storages):
+        try_to_keep_mounts_private()

@@ -11,7 +11,7 @@ from durabench.records.errors import BadInputError
 from durabench.records.sizes import MIB, format_size
 from durabench.storage.filesystems import FilesystemSpec, check_mountable
 from durabench.storage.filesystems.making import new_filesystem
-from durabench.system.linux import loops
+from durabench.system.linux import loops, mounts
 from durabench.system.linux.cache import evict_tree, flush_tree
 from durabench.system.linux.mount_table import mount_of
 from durabench.system.scratch.folders import remove_tree, scratch_folder
@@ -90,9 +90,11 @@ def evict_image(directory: Path) -> bool:
 
 def check_options(filesystem: FilesystemSpec, directory: Path) -> None:
     """Raise ``BadInputError``, with the kernel's reason, if it refuses the mount options."""
-    if filesystem.options:
-        with (
-            scratch_folder(directory) as scratch,
-            image_target(scratch, filesystem, 0, reserve=False),
-        ):
+
+    def mount_once(scratch: Path) -> None:
+        with image_target(scratch, filesystem, 0, reserve=False):
             pass
+
+    if filesystem.options:
+        with scratch_folder(directory) as scratch:
+            mounts.call_with_private_mounts(lambda: mount_once(scratch))

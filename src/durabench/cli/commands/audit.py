@@ -1,5 +1,6 @@
 """``durabench audit``."""
 
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -39,6 +40,7 @@ def command(
     timeout: Annotated[
         str, typer.Option(metavar="TIME", help="The longest that any one command may take.")
     ] = "10m",
+    fail_fast: options.FailFast = False,
     label: options.Label = "",
     out: options.Out = None,
     junit: options.Junit = None,
@@ -49,13 +51,15 @@ def command(
     its safety is unknown.
     """
     from durabench.cli.junit import junit_of
-    from durabench.records.result_writer import check_result_path, default_result_path
+    from durabench.records.result_writer import result_path
 
-    path = out or default_result_path("audit")
+    path = result_path("audit", out)
     with junit_of(path, junit):
+        from durabench.cli.progress import while_planning
         from durabench.cli.running import carry_out, conclude
         from durabench.runs.audit import planned_audit
         from durabench.runs.request import Request
+        from durabench.storage.image import hide_mounts_of
 
         request = Request(
             directories=[] if directory is None else [directory],
@@ -66,9 +70,11 @@ def command(
             max_states=max_states,
             timeout=timeout,
             label=label,
+            fail_fast=fail_fast,
         )
-        # The plan rehearses the commands, which may take long.
-        check_result_path(path)
-        with planned_audit(request, setup, run, check) as plan:
+        with ExitStack() as stack:
+            with while_planning("Rehearsing the commands with no cut"):
+                plan = stack.enter_context(planned_audit(request, setup, run, check))
+            hide_mounts_of(plan.storages)
             carry_out(plan, path)
     raise typer.Exit(conclude(path))

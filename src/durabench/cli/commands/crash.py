@@ -1,5 +1,6 @@
 """``durabench crash``."""
 
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -28,6 +29,7 @@ def command(
     budget: options.Budget = None,
     max_states: options.MaxStates = None,
     timeout: options.Timeout = None,
+    fail_fast: options.FailFast = False,
     label: options.Label = "",
     out: options.Out = None,
     junit: options.Junit = None,
@@ -38,13 +40,15 @@ def command(
     Exits with 0 if it is safe, 1 if any state was not intact, and 3 if that is unknown.
     """
     from durabench.cli.junit import junit_of
-    from durabench.records.result_writer import default_result_path
+    from durabench.records.result_writer import result_path
 
-    path = out or default_result_path("crash")
-    with junit_of(path, None if dry_run else junit):
+    path = result_path("crash", out)
+    with nullcontext() if dry_run else junit_of(path, junit):
+        from durabench.cli.progress import while_planning
         from durabench.cli.running import carry_out, conclude
         from durabench.runs.planning import plan_crash
         from durabench.runs.request import Request
+        from durabench.storage.image import hide_mounts_of
 
         request = Request(
             directories=[] if directory is None else [directory],
@@ -60,6 +64,10 @@ def command(
             max_states=max_states,
             timeout=timeout,
             label=label,
+            fail_fast=fail_fast,
         )
-        carry_out(plan_crash(request), path, dry_run)
+        with while_planning("Trying a few saves"):
+            plan = plan_crash(request)
+        hide_mounts_of(plan.storages)
+        carry_out(plan, path, dry_run)
     raise typer.Exit(conclude(path))

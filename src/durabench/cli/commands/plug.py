@@ -53,7 +53,8 @@ def check(
         str | None, typer.Option(metavar="S", help="Needed if it was your own module:Class.")
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write a result file, for a report.")
+        str | None,
+        typer.Option(metavar="FILE|DIR/", help="Also write a result file, for a report."),
     ] = None,
     label: options.Label = "",
 ) -> None:
@@ -62,12 +63,17 @@ def check(
     Exits with 0 if the checkpoint came back, 1 if it did not, and 3 if nothing was promised or nothing
     shows that the power was cut. After a writer that finished its --steps, it only checks the set-up.
     """
+    from durabench.cli.out import make_way
     from durabench.commands import plug
+    from durabench.records.result_writer import result_path
     from durabench.records.safety import assess
     from durabench.report.sections.safety import plug_lines
     from durabench.report.wording import printable
 
-    result, folder = plug.check(directory, log, strategy, out, label)
+    path = result_path("plug", out) if out else None
+    if path:
+        make_way(path)
+    result, folder = plug.check(directory, log, strategy, path, label)
     safety = assess([result])
     for line in plug_lines(safety):
         typer.echo(printable(line))

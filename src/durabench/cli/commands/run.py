@@ -58,10 +58,13 @@ def command(
     dry_run: options.DryRun = False,
 ) -> None:
     """Time each way of saving, crash it, and write a report."""
+    from durabench.cli.out import make_way
+    from durabench.cli.progress import while_planning
     from durabench.cli.running import carry_out
-    from durabench.records.result_writer import default_result_path
+    from durabench.records.result_writer import result_path
     from durabench.runs.planning import plan_run
     from durabench.runs.request import Request
+    from durabench.storage.image import hide_mounts_of
     from durabench.system.processes.teams import launched_team
 
     request = Request(
@@ -83,9 +86,16 @@ def command(
         timeout=timeout,
         label=label,
     )
-    path = out or default_result_path("run")
+    path = result_path("run", out)
     with launched_team() as team:
-        carry_out(plan_run(request, team), path, dry_run, team)
+        if not (dry_run or team.rank):
+            make_way(path)
+        with while_planning("Trying a few saves"):
+            plan = plan_run(request, team)
+        # torchrun's other ranks are no children of this process, and must see its mounts.
+        if team.size == 1:
+            hide_mounts_of(plan.storages)
+        carry_out(plan, path, dry_run, team)
     raise typer.Exit(_report(path))
 
 
@@ -93,7 +103,8 @@ def _report(path: Path) -> int:
     """Print the summary, write the page, and return the exit status."""
     from rich.console import Console
 
-    from durabench.records.result_writer import unused_path
+    from durabench.cli.running import mention_recordings
+    from durabench.records.result_writer import page_of, unused_path
     from durabench.report.load.results import load_results
     from durabench.report.render.html import html_page
     from durabench.report.render.outputs import write_outputs
@@ -101,7 +112,8 @@ def _report(path: Path) -> int:
 
     results = load_results([path])
     Console().print(summary(results))
-    page = unused_path(path.with_suffix(".html"))
+    page = unused_path(page_of(path))
     write_outputs({page: html_page(results)})
     typer.echo(f"\nResults: {path}\nReport:  {page}")
+    mention_recordings(path)
     return results.safety.run_status

@@ -4,10 +4,13 @@ An unsafe cell is a failure, and an unknown one is an error. Nothing is ever ski
 shows a skipped case as a pass.
 """
 
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from durabench.records.cells import CellResult, Level
+from durabench.records.schema import Target
 from durabench.report.analysis.failures import Failure, failures
 from durabench.report.labels import coverage, row_name
 from durabench.report.load.results import Results
@@ -28,11 +31,12 @@ _COUNTED_TAGS = {
 def junit_xml(results: Results) -> str:
     root, safety = Element("testsuites", name="durabench"), results.safety
     suites: dict[str, Element] = {}
+    stable_names = stable_target_names(safety.targets)
     for cell in safety.cells:
-        name = cell.row.target
+        name = stable_names[cell.row.target]
         if name not in suites:
             suites[name] = SubElement(root, "testsuite", name=printable(name))
-        suites[name].append(_case(cell, judges_saver_alone(safety.targets)))
+        suites[name].append(_case(cell, name, judges_saver_alone(safety.targets)))
     run_errors = [line.text for line in incomplete_run_lines(results)]
     if not (run_errors or safety.cells):
         run_errors = ["No crash state was judged."]
@@ -49,8 +53,36 @@ def junit_xml(results: Results) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{body}\n'
 
 
-def _case(cell: CellResult, saver_alone: bool) -> Element:
-    classname = printable(f"{row_name(cell.row)} on {cell.row.target}")
+def stable_target_names(targets: Mapping[str, Target]) -> dict[str, str]:
+    """Return a distinct name for each target that holds no absolute path.
+
+    A CI server follows a test from build to build by its name, and each build may run somewhere else.
+    """
+    names: dict[str, str] = {}
+    for shown, target in targets.items():
+        # A label, or the file that a target came from, stays around the name.
+        name = short = shown.replace(target.name, _without_path(target))
+        number = 1
+        while name in names.values():
+            number += 1
+            name = f"{short} #{number}"
+        names[shown] = name
+    return names
+
+
+def _without_path(target: Target) -> str:
+    def last_part(name: str) -> str:
+        path = PurePosixPath(name)
+        return (path.name or "root") if path.is_absolute() else name
+
+    if target.image:
+        host = f" on {last_part(target.host_name)}" if target.host_name else ""
+        return f"{target.filesystem} image{host}"
+    return last_part(target.name) if target.asked else "scratch"
+
+
+def _case(cell: CellResult, target_name: str, saver_alone: bool) -> Element:
+    classname = printable(f"{row_name(cell.row)} on {target_name}")
     case = Element("testcase", classname=classname, name=cell.fault.value)
     if cell.level is Level.UNSAFE:
         found = failures(cell)
@@ -62,7 +94,8 @@ def _case(cell: CellResult, saver_alone: bool) -> Element:
         element = SubElement(case, "error", type=Level.UNKNOWN.value, message=message)
         element.text = "\n\n".join(_lines(gap.message, gap.command) for gap in cell.gaps)
     searches = (f"{search.verdict}: {coverage(search)}" for search in cell.searches)
-    SubElement(case, "system-out").text = _lines(*searches, SAVER_ALONE if saver_alone else "")
+    place = SAVER_ALONE if saver_alone else f"Target: {cell.row.target}"
+    SubElement(case, "system-out").text = _lines(*searches, place)
     return case
 
 

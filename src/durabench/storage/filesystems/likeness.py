@@ -8,6 +8,7 @@ filesystem (RAID, LVM, the drive) and how full or fragmented it is are not.
 import struct
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from durabench.records.errors import BadInputError, UntestableError
@@ -15,7 +16,7 @@ from durabench.records.schema import Target
 from durabench.storage.filesystems.making import check_mountable, new_filesystem
 from durabench.storage.filesystems.row import CannotCopyError, Features, Filesystem, query
 from durabench.storage.filesystems.spec import FILESYSTEMS, MOUNT_OPTION, FilesystemSpec
-from durabench.system.linux import loops
+from durabench.system.linux import loops, mounts
 from durabench.system.scratch.folders import remove_tree, scratch_folder
 
 _CARRIED_BY_ALL = "sync dirsync lazytime noatime discard nodiscard"
@@ -91,7 +92,7 @@ def _with_features(spec: FilesystemSpec, wanted: Features, scratch: Path) -> Fil
     asked = {name: value for name, value in wanted.items() if value is not False}
     while True:
         spec = replace(spec, features=tuple(asked.items()))
-        made = _features_of_image(spec, scratch)
+        made = mounts.call_with_private_mounts(partial(_features_of_image, spec, scratch))
         wrong = {name: value for name, value in wanted.items() if made.get(name) != value}
         if not wrong:
             return spec

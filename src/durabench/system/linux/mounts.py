@@ -10,9 +10,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
+from durabench.records.errors import UntestableError
 from durabench.system.linux.libc import AT_FDCWD, LIBC, checked
-from durabench.system.processes.children import uninterrupted
+from durabench.system.processes.children import ChildError, call_forked, uninterrupted
+
+_T = TypeVar("_T")
 
 #: Flags for ``try_unmount``: abort the requests in flight, or unmount once the last user has gone.
 FORCE, DETACH = 1, 2
@@ -28,6 +32,7 @@ _RECURSIVE, _SLAVE = 0x4000, 0x80000
 _ATTRIBUTES = {"nosuid": 2, "nodev": 4, "noexec": 8, "noatime": 0x10, "strictatime": 0x20}
 _ATTRIBUTES |= {"nodiratime": 0x80, "defaults": 0, "relatime": 0, "atime": 0, "exec": 0}
 _BUSY_WAIT_S, _BUSY_POLL_S = 2.0, 0.01
+_TRIAL_WAIT_S = 600.0
 _MESSAGE_BYTES = 8192
 #: The kernel starts each error message on a filesystem context with this.
 _ERROR_PREFIX = "e "
@@ -142,6 +147,27 @@ def keep_mounts_private() -> None:
     """Enter a new mount namespace, so that later mounts are hidden and go even after a SIGKILL."""
     checked(LIBC.unshare(_NEW_MOUNT_NAMESPACE))
     checked(LIBC.mount(None, b"/", None, ctypes.c_ulong(_RECURSIVE | _SLAVE), None))
+
+
+def try_to_keep_mounts_private() -> None:
+    """Do that if it is allowed. If not, what a SIGKILL leaves is cleared with its scratch folder."""
+    with suppress(OSError):
+        keep_mounts_private()
+
+
+def call_with_private_mounts(function: Callable[[], _T]) -> _T:
+    """Call ``function``, which tries out a mount, in a child whose mounts cannot outlive it."""
+
+    def privately() -> _T:
+        try_to_keep_mounts_private()
+        return function()
+
+    try:
+        return call_forked(privately, _TRIAL_WAIT_S)
+    except ChildError as error:
+        raise UntestableError(
+            f"The process that tried out an image {error}.", "Check the free space, and run again."
+        ) from None
 
 
 def write_back(descriptor: int) -> None:
