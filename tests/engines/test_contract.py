@@ -1,10 +1,13 @@
 """What every engine owes the search loop. A new row in ``ENGINES`` is held to this at once."""
 
+import itertools
 import os
+import time
 from dataclasses import replace
 
 import pytest
 
+from durabench.engines.budget import Budget
 from durabench.engines.plug.engine import PlugEngine
 from durabench.engines.plug.log import Ending, Log
 from durabench.engines.table import ENGINES
@@ -14,7 +17,9 @@ from durabench.records.safety import assess
 from durabench.records.schema import End, Run, StrategyFacts
 from durabench.records.sizes import KIB
 from durabench.records.verdicts import EngineName, Fault, Verdict
+from durabench.subjects.judgement import Judgement
 from durabench.subjects.program import Program
+from durabench.system.processes.waits import OutOfTime
 from tests.engines.block.subjects import Replacing, left_behind
 from tests.support.searches import (
     directory,
@@ -67,9 +72,21 @@ def test_every_engine_has_a_contract_test():
 
 
 @each_engine
-def test_a_whole_search_passes_a_sound_writer_and_accounts_for_each_state(engine, fault, storage):
-    found = searched(engine, fault, small(SAFE), storage)
+def test_a_whole_search_passes_a_sound_writer_and_accounts_for_each_state(
+    engine, fault, storage, tmp_path
+):
+    shown = []
+    found = searched(
+        engine,
+        fault,
+        small(SAFE),
+        storage,
+        recordings=tmp_path / "kept",
+        progress=lambda tried, planned: shown.append(tried),
+    )
     assert level(found, storage) is Level.SAFE
+    assert not (tmp_path / "kept").exists()
+    assert sorted(set(shown)) == list(range(len(outcomes(found)) + 1))
     assert {(o.engine, o.fault) for o in outcomes(found)} == {(engine.name, fault)}
     assert sum(trial.required_total for trial in trials(found)) > 1
     for trial in trials(found):
@@ -100,6 +117,33 @@ def test_a_search_that_is_cut_short_keeps_to_its_limit_and_is_unknown(engine, fa
     found = searched(engine, fault, small(SAFE, steps=2), storage, limited(states=2))
     assert [outcome.verdict for outcome in outcomes(found)] == [Verdict.INTACT] * 2
     assert level(found, storage) is Level.UNKNOWN
+
+
+@each_engine
+def test_the_budget_interrupts_a_slow_recording(engine, fault, storage):
+    subject = small(SAFE)
+    subject.run = lambda directory, output: time.sleep(10 * subject.timeout_s)
+    found = searched(engine, fault, subject, storage, Budget(seconds=0.1, interrupt_s=0.3))
+    assert "budget of 0.1 s ran out before any crash state" in found[-1].detail
+    assert level(found, storage) is Level.UNKNOWN
+
+
+@each_engine
+@pytest.mark.parametrize("verdict_before", [Verdict.INTACT, Verdict.LOST])
+def test_an_interrupted_state_has_no_verdict_and_earlier_ones_stand(
+    engine, fault, storage, verdict_before
+):
+    def judge(directory, output):
+        if next(judged):
+            raise OutOfTime
+        return Judgement(verdict_before)
+
+    subject, judged = small(SAFE), itertools.count()
+    subject.judge = judge
+    found = searched(engine, fault, subject, storage)
+    assert {o.verdict for o in outcomes(found) if o.trial} == {verdict_before}
+    assert 0 < trials(found)[0].states_tried < trials(found)[0].states_total
+    assert level(found, storage) is (Level.UNSAFE if verdict_before.unsafe else Level.UNKNOWN)
 
 
 @each_engine

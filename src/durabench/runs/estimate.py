@@ -52,15 +52,17 @@ def measured_pace(
     save_s = max(times.making_s - times.judging_s, 0) / control.saves
     larger_s = (trial.bank.size_bytes - control.bank.size_bytes) / ASSUMED_BYTES_PER_S
     fewer_s = (control.saves - trial.saves) * save_s
-    actions = [event.action for event in events if event.kind == "call"]
-    writes, share = actions.count("write"), trial.saves / control.saves
+    # The events leave out most writes of a long run of them, but a position counts every call.
+    other_calls = sum(event.kind == "call" and event.action != "write" for event in events)
+    writes = max((event.position for event in events), default=0) - other_calls
+    share = trial.saves / control.saves
     # Where the kernel cannot pause calls, none were counted.
     assumed = assumed_pace(trial.saves, trial.bank.size_bytes)
     return Pace(
         writing_s=times.making_s - fewer_s + (trial.saves + 2) * larger_s,
         judging_s=times.judging_s + _PASSES_TO_JUDGE * larger_s,
         writes=share * writes or assumed.writes,
-        other_calls=share * (len(actions) - writes) or assumed.other_calls,
+        other_calls=share * other_calls or assumed.other_calls,
     )
 
 

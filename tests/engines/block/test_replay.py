@@ -27,7 +27,8 @@ def test_each_state_comes_back_as_it_was_judged(tmp_path, filesystem):
     subject, states = recorded(tmp_path, "overwrite", filesystem)
     kept = files(tmp_path / "kept")
     assert len({outcome.verdict for outcome in states}) > 1
-    for outcome in states:
+    assert all(outcome.replay for outcome in states if outcome.verdict.unsafe)
+    for outcome in (outcome for outcome in states if outcome.replay):
         with rebuilt(outcome, tmp_path / "kept", tmp_path) as state:
             again = subject.judge(state.directory, b"ack %d\n" % (outcome.acked_step or 0))
             (state.directory / "model").write_bytes(b"must not reach the recording")
@@ -39,8 +40,7 @@ def test_each_state_comes_back_as_it_was_judged(tmp_path, filesystem):
     assert (os.listdir(tmp_path), left_behind(tmp_path)) == (["kept"], [])
 
 
-def test_a_large_trial_is_kept_only_for_a_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr(recordings, "ALWAYS_KEPT_BYTES", 0)
+def test_a_trial_is_kept_only_for_a_failure(tmp_path):
     _, states = recorded(tmp_path, "overwrite+fsync")
     quiet = next(outcome for outcome in states if outcome.trial == "1-quiet")
     lost = next(outcome for outcome in states if outcome.verdict is Verdict.LOST)
@@ -51,7 +51,6 @@ def test_a_large_trial_is_kept_only_for_a_failure(tmp_path, monkeypatch):
 
 
 def test_a_huge_trial_is_kept_only_for_a_new_verdict(tmp_path, monkeypatch):
-    monkeypatch.setattr(recordings, "ALWAYS_KEPT_BYTES", 0)
     monkeypatch.setattr(recordings, "KEPT_ONCE_BYTES", 0)
     _, states = recorded(tmp_path, "overwrite", states=18)
     failures = [outcome for outcome in states if outcome.verdict.unsafe]

@@ -14,7 +14,6 @@ from durabench.engines.budget import Budget
 from durabench.engines.model import replay
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Outcome
-from durabench.records.sizes import MIB
 from durabench.records.verdicts import Fault
 from tests.engines.model.subjects import PAGE, Script, findings, flush, put, snapshot
 from tests.support.searches import outcomes
@@ -23,6 +22,8 @@ FUZZED = settings(derandomize=True, max_examples=150, deadline=None, database=No
 
 
 def saving():
+    """Return a script that fails its check in every state, so that every state is kept."""
+
     def body():
         script.say(f"saving in {os.getcwd()}")
         os.mkdir("d")
@@ -40,7 +41,7 @@ def saving():
             {"latest": files["latest"] == f"{directory}/f"} if "latest" in files else {}
         )
 
-    script = Script(body, lambda: put("f", b"old"), look)
+    script = Script(body, lambda: put("f", b"old"), look, check=lambda files: False)
     return script
 
 
@@ -118,10 +119,8 @@ def test_both_faults_share_their_data(tmp_path):
 
 
 @pytest.mark.parametrize("fails", [True, False])
-def test_a_large_recording_is_kept_only_for_a_failure(tmp_path, fails):
-    script = Script(
-        lambda: put("f", bytes(33 * MIB)), look=os.listdir, check=bool if fails else None
-    )
+def test_a_recording_is_kept_only_for_a_failure(tmp_path, fails):
+    script = Script(lambda: put("f", bytes(PAGE)), look=os.listdir, check=bool if fails else None)
     found = outcomes(findings(script, tmp_path, Fault.KILL, recordings=tmp_path / "kept"))
     assert (tmp_path / "kept").exists() is fails
     assert [bool(o.replay) for o in found if o.verdict.unsafe] == [True] * fails
@@ -131,7 +130,7 @@ def test_a_large_recording_is_kept_only_for_a_failure(tmp_path, fails):
 def test_a_recording_that_cannot_be_kept_costs_no_verdict(tmp_path):
     (tmp_path / "kept").touch()
     *judged, _, note = findings(saving(), tmp_path, Fault.KILL, recordings=tmp_path / "kept")
-    assert {(outcome.verdict, outcome.replay) for outcome in judged} == {("intact", None)}
+    assert {(outcome.verdict, outcome.replay) for outcome in judged} == {("failed", None)}
     assert "could not be kept" in note.message
 
 
