@@ -1,23 +1,30 @@
 """Crashes every library under every fault, and prints the table that docs/libraries.md holds.
 
-Exits with 0 whatever the verdicts, or with 3 if a cell could not be tested.
+Exits with 0 whatever the verdicts, with 2 for bad input, or with 3 if a cell could not be tested.
 """
 
 import argparse
 import importlib
+import importlib.metadata
 import multiprocessing
+import multiprocessing.connection
 import os
+import platform
 import shutil
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from durabench.cli import app
-from durabench.records.cells import CellResult, Level
+from durabench.records.cells import CellResult, Level, SearchResult
 from durabench.records.errors import BadInputError
-from durabench.records.verdicts import Fault, Verdict
+from durabench.records.schema import Outcome
+from durabench.records.sizes import format_size, parse_size
+from durabench.records.verdicts import Fault, Verdict, worst
 from durabench.report.analysis.failures import failures
 from durabench.report.labels import verdict_words
 from durabench.report.load.results import load_results
@@ -25,8 +32,21 @@ from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.registry import resolve
 
 STRATEGIES = [name for name in LIBRARIES if name != "safetensors"]
+DISTRIBUTIONS = (
+    *("accelerate", "fsspec", "lightning", "pytorch-ignite"),
+    *("safetensors", "torch", "transformers"),
+)
+MANUAL_PAGE = Path(__file__).resolve().parents[1] / "docs/libraries.md"
+TABLE_START = "<!-- scripts/safety_table.py writes from here -->"
+TABLE_END = "<!-- to here -->"
+NOT_MEASURED = "not measured"
 VERDICT_STATUSES = {level.exit_status for level in Level}
 BAD_INPUT_STATUS, INTERRUPTED_STATUS = 2, 130
+#: The verdicts that leave no checkpoint at all. More crash states could add little to these.
+TOTAL_LOSSES = (Verdict.CORRUPT, Verdict.LOST)
+#: Each cell in progress holds a few processes that have loaded torch.
+MOST_JOBS_BY_DEFAULT = 4
+FORK = multiprocessing.get_context("fork")
 
 
 @dataclass(frozen=True)
@@ -35,26 +55,29 @@ class Column:
 
     title: str
     fault: Fault
-    #: The flags of each search. A cell gets the next one only while it is still intact.
+    #: The flags of each search. A cell gets the next one only while it shows no total loss.
     searches: tuple[str, ...]
 
 
 def power_cut(title: str, flag: str) -> Column:
-    searches = (f"{flag} --max-states=15", f"{flag} --max-states=150 --seed=1")
+    searches = (f"{flag} --max-states=15", f"{flag} --max-states=60 --seed=1")
     return Column(f"Power cut, {title}", Fault.POWER_CUT, searches)
 
 
 COLUMNS = {
     # By default, the model tries a kill at every call, except in the middle of a series of writes.
     "kill": Column("Kill", Fault.KILL, ("--engine=live --max-states=12", "--engine=model")),
-    "io-error": Column("I/O error", Fault.IO_ERROR, ("--max-states=30",)),
+    # No library plans this many errors, so the second search tries them all.
+    "io-error": Column("I/O error", Fault.IO_ERROR, ("--max-states=12", "--max-states=1000")),
     "ext4": power_cut("ext4", "--fs=ext4"),
     "xfs": power_cut("XFS", "--fs=xfs"),
     "btrfs": power_cut("btrfs", "--fs=btrfs"),
     "model": power_cut("model", "--engine=model"),
 }
 
-Cells = dict[tuple[str, str], CellResult]
+#: A strategy's name, and a key of ``COLUMNS``.
+Place = tuple[str, str]
+Cells = dict[Place, CellResult]
 
 
 def stage_elsewhere(directory: Path) -> None:
@@ -78,7 +101,7 @@ def durabench(*arguments: str, log: Path | None = None, cwd: Path = Path()) -> i
         sys.argv = ["durabench", *arguments]
         app.main()
 
-    child = multiprocessing.get_context("fork").Process(target=command)
+    child = FORK.Process(target=command)
     child.start()
     child.join()
     return child.exitcode
@@ -90,63 +113,200 @@ def cell_in(folder: Path, fault: Fault) -> CellResult:
     return cell
 
 
-def measured_cell(options: argparse.Namespace, strategy: str, name: str) -> CellResult:
-    """Return a cell of the table, running its searches unless an earlier run left their results.
+def failed_a_close(outcome: Outcome, search: SearchResult) -> bool:
+    """Return whether the fault was an error from ``close``, which a local disk seldom gives."""
+    trial = search.trials.get(outcome.trial)
+    if outcome.fault is not Fault.IO_ERROR or trial is None:
+        return False
+    return any(e.position == outcome.position and e.action == "close" for e in trial.events)
+
+
+def verdict_apart_from_close(cell: CellResult) -> Verdict:
+    return worst(
+        outcome.verdict
+        for search in cell.searches
+        for outcome in search.outcomes
+        if not failed_a_close(outcome, search)
+    )
+
+
+def folder_of(place: Place, out: Path, finished: bool = True) -> Path:
+    return out / (".".join(place) + ("" if finished else ".partial"))
+
+
+def measure(place: Place, options: argparse.Namespace) -> None:
+    """Run a cell's searches. This is a process of its own, which exits with 2 if one goes wrong.
 
     The cell's folder gets its final name only when every search has ended, so that a later run never
     reads half a cell.
     """
-    column, folder = COLUMNS[name], options.out / f"{strategy}.{name}"
-    if not folder.exists():
-        print(f"{strategy}: {name}", file=sys.stderr, flush=True)
-        resolve(strategy)
-        partial = options.out / f"{folder.name}.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        for number, flags in enumerate(column.searches, 1):
-            status = durabench(
-                *("crash", f"--strategy={strategy}"),
-                *(f"--fault={column.fault}", f"--size={options.size}", *flags.split()),
-                f"--out={partial.absolute() / str(number)}.jsonl",
-                log=partial / "log.txt",
-                # With no directory named, the verdict is about the library and not about this disk.
-                cwd=options.dir,
-            )
-            # An unsafe or an unknown cell belongs in the table, and is no error.
-            if status not in VERDICT_STATUSES or not (partial / f"{number}.jsonl").exists():
-                raise BadInputError((partial / "log.txt").read_text(errors="replace").strip())
-            cell = cell_in(partial, column.fault)
-            if not all(search.file.complete for search in cell.searches):
-                raise BadInputError(f"The search did not end well. See {partial / 'log.txt'}.")
-            if cell.verdict is not Verdict.INTACT:
-                break
+    strategy, column = place[0], COLUMNS[place[1]]
+    partial = folder_of(place, options.out, finished=False)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    for number, flags in enumerate(column.searches, 1):
+        result = partial.absolute() / f"{number}.jsonl"
+        status = durabench(
+            *("crash", f"--strategy={strategy}", f"--fault={column.fault}"),
+            *(f"--size={options.size}", f"--out={result}", *flags.split()),
+            log=partial / "log.txt",
+            # With no directory named, the verdict is about the library and not about this disk.
+            cwd=options.dir,
+        )
+        # An unsafe or an unknown cell belongs in the table, and is no error.
+        if status not in VERDICT_STATUSES or not result.exists():
+            sys.exit(BAD_INPUT_STATUS)
+        cell = cell_in(partial, column.fault)
+        if not all(search.file.complete for search in cell.searches):
+            sys.exit(BAD_INPUT_STATUS)
         if not cell.verdict.tested:
-            return cell  # The folder stays partial, so that a later run tries this cell again.
-        partial.rename(folder)
-    return cell_in(folder, column.fault)
+            return  # The folder stays partial, so that a later run tries this cell again.
+        if verdict_apart_from_close(cell) in TOTAL_LOSSES:
+            break
+    partial.rename(folder_of(place, options.out))
+
+
+def measure_quietly(place: Place, options: argparse.Namespace) -> None:
+    """Measure a cell, and leave it to the parent to say that the run was interrupted."""
+    try:
+        measure(place, options)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED_STATUS)
+
+
+def measured_cells(places: list[Place], options: argparse.Namespace) -> Cells:
+    """Return the cells, measuring several at once of those that no earlier run has left."""
+    waiting = [place for place in places if not folder_of(place, options.out).exists()]
+    running: dict[Place, multiprocessing.process.BaseProcess] = {}
+    total = len(waiting)
+    try:
+        while waiting or running:
+            while waiting and len(running) < options.jobs:
+                place = waiting.pop(0)
+                print(f"{total - len(waiting)}/{total}", *place, file=sys.stderr, flush=True)
+                resolve(place[0])
+                child = FORK.Process(target=measure_quietly, args=(place, options))
+                child.start()
+                running[place] = child
+            multiprocessing.connection.wait([child.sentinel for child in running.values()])
+            for place in [place for place, child in running.items() if not child.is_alive()]:
+                if running.pop(place).exitcode:
+                    log = folder_of(place, options.out, finished=False) / "log.txt"
+                    raise BadInputError(
+                        f"A search did not end well. See {log}. "
+                        f"To go on from here, add: --out {options.out}"
+                    )
+    finally:
+        for child in running.values():
+            child.join()
+    return {place: stored_cell(place, options) for place in places}
+
+
+def stored_cell(place: Place, options: argparse.Namespace) -> CellResult:
+    """Read a cell from its folder, and refuse one that an earlier run measured in another way."""
+    folder = folder_of(place, options.out, finished=folder_of(place, options.out).exists())
+    cell = cell_in(folder, COLUMNS[place[1]].fault)
+    for search in cell.searches:
+        versions = search.file.run.machine.libraries
+        same_size = search.outcomes[0].size_bytes == parse_size(options.size)
+        if not same_size or any(versions.get(n, v) != v for n, v in installed_versions().items()):
+            raise BadInputError(f"{folder} has another size or other versions. Use a new --out.")
+    return cell
 
 
 def entry(cell: CellResult) -> str:
-    if cell.verdict is not Verdict.INTACT:
+    """Return the words for a cell. They set apart a verdict that only an error at ``close`` gave."""
+    # Each search of an engine starts again from the likeliest states, so their counts cannot be added.
+    widest = max(cell.searches, key=lambda search: search.tried)
+    count = f"({widest.tried} of {widest.total})"
+    otherwise = verdict_apart_from_close(cell)
+    if cell.verdict.unsafe and otherwise is not cell.verdict:
+        return f"{cell.verdict} if `close` fails, else {otherwise} {count}"
+    if cell.verdict in TOTAL_LOSSES or not cell.verdict.tested:
         return verdict_words(cell)
-    tried = sum(search.tried for search in cell.searches)
-    total = sum(search.total for search in cell.searches)
-    return f"{verdict_words(cell)} ({tried} of {total})"
+    return f"{verdict_words(cell)} {count}"
 
 
-def page(cells: Cells, strategies: list[str], columns: list[str]) -> str:
+def installed_versions() -> dict[str, str]:
+    versions = {}
+    for name in DISTRIBUTIONS:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def conditions(size: str) -> str:
+    """Return the sentence under the table, which says what its cells were measured with."""
+    versions = [f"{name} {version}" for name, version in installed_versions().items()]
+    system = f"{platform.system()} {platform.release().partition('-')[0]}"
+    python = ".".join(platform.python_version_tuple()[:2])
+    bank = format_size(parse_size(size))
+    return (
+        f"Measured with a {bank} bank on {system} and Python {python}, with {', '.join(versions)}."
+    )
+
+
+def table(entries: dict[Place, str], strategies: list[str], columns: list[str]) -> list[str]:
     rows = [["Strategy", *(COLUMNS[column].title for column in columns)]]
-    rows += [[f"`{name}`", *(entry(cells[name, c]) for c in columns)] for name in strategies]
-    lines = markdown(rows)
-    machines = [cell.searches[0].file.run.machine for cell in cells.values()]
-    versions = sorted({pair for machine in machines for pair in machine.libraries.items()})
-    listed = ", ".join(f"{name} {version}" for name, version in versions)
-    lines += ["", f"{machines[0].system} {machines[0].kernel}; {listed}.", ""]
-    causes = [["Strategy", "Cells", "Likely cause", "Replay the first"]]
+    for name in strategies:
+        rows.append([f"`{name}`", *(entries.get((name, c), NOT_MEASURED) for c in columns)])
+    return markdown(rows)
+
+
+def causes_table(cells: Cells) -> list[str]:
+    rows = [["Strategy", "Cells", "Likely cause", "Replay the first"]]
     for (name, cause), alike in by_cause(cells).items():
         command = f'`make safety-table ARGS="{name} {alike[0]}"`'
-        causes.append([f"`{name}`", ", ".join(alike), cause.replace("|", "\\|"), command])
-    return "\n".join(lines + markdown(causes)) + "\n"
+        rows.append([f"`{name}`", ", ".join(alike), cause.replace("|", "\\|"), command])
+    return markdown(rows)
+
+
+def split_page(page: Path) -> tuple[str, str, str]:
+    """Return a page's text before its table, the table with its conditions, and the text after."""
+    try:
+        before, _, rest = page.read_text(encoding="utf-8").partition(TABLE_START)
+    except OSError as error:
+        raise BadInputError(f"Cannot read {page}: {error.strerror}.") from None
+    inside, end, after = rest.partition(TABLE_END)
+    if not end:
+        raise BadInputError(f"{page} needs the lines {TABLE_START} and {TABLE_END}.")
+    return before, inside, after
+
+
+def entries_to_keep(page: Path, places: list[Place], size: str) -> dict[Place, str]:
+    """Return the page's entries that this run does not replace. They must share its conditions."""
+    _, inside, _ = split_page(page)
+    headers, *rows = [
+        [words.strip() for words in line.strip("|").split("|")]
+        for line in inside.splitlines()
+        if line.startswith("|")
+    ] or [[]]
+    keys = {column.title: key for key, column in COLUMNS.items()}
+    kept = {}
+    for name, *entries in rows:
+        for title, words in zip(headers[1:], entries, strict=False):
+            place = name.strip("`"), keys.get(title, "")
+            if (
+                place[0] in STRATEGIES
+                and place[1]
+                and place not in places
+                and words != NOT_MEASURED
+            ):
+                kept[place] = words
+    if kept and conditions(size) not in inside:
+        raise BadInputError(
+            f"The other cells of {page} were measured under other conditions. "
+            f"Update the whole table. This run would say: {conditions(size)}"
+        )
+    return kept
+
+
+def update_page(page: Path, entries: dict[Place, str], size: str) -> None:
+    kept = entries_to_keep(page, list(entries), size)
+    before, _, after = split_page(page)
+    lines = [*table(kept | entries, STRATEGIES, list(COLUMNS)), "", conditions(size)]
+    inside = "\n".join([TABLE_START, "", *lines, "", TABLE_END])
+    page.write_text(before + inside + after, encoding="utf-8")
 
 
 def markdown(rows: list[list[str]]) -> list[str]:
@@ -167,8 +327,8 @@ def reasons(cell: CellResult) -> list[str]:
     """Say why a cell is not safe: the cause of its worst failure, or else its gaps."""
     if not cell.verdict.unsafe:
         return [gap.message for gap in cell.gaps]
-    worst = failures(cell)[0]
-    return [worst.cause.explanation if worst.cause else worst.outcome.detail]
+    failure = failures(cell)[0]
+    return [failure.cause.explanation if failure.cause else failure.outcome.detail]
 
 
 def replay(cell: CellResult) -> int:
@@ -179,10 +339,41 @@ def replay(cell: CellResult) -> int:
     return 0
 
 
+def names_among(choices: Collection[str]) -> Callable[[str], list[str]]:
+    """Return a parser for a list of some of these names, with commas between them."""
+
+    def parse(text: str) -> list[str]:
+        if unknown := [name for name in text.split(",") if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(choices)}")
+        return list(dict.fromkeys(text.split(",")))
+
+    return parse
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("strategy", nargs="?", choices=STRATEGIES, help="only this row")
-    parser.add_argument("column", nargs="?", choices=COLUMNS, help="only this cell, and replay it")
+    parser.add_argument(
+        "rows",
+        nargs="?",
+        type=names_among(STRATEGIES),
+        help="only these strategies, with commas between them",
+    )
+    parser.add_argument(
+        "columns",
+        nargs="?",
+        type=names_among(COLUMNS),
+        help=f"only these of {', '.join(COLUMNS)}; a single cell is replayed too",
+    )
+    parser.add_argument("--update", action="store_true", help="write the cells into the page")
+    parser.add_argument(
+        "--page", type=Path, default=MANUAL_PAGE, help="docs/libraries.md by default"
+    )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=min(len(os.sched_getaffinity(0)), MOST_JOBS_BY_DEFAULT),
+        help="how many cells to measure at once",
+    )
     parser.add_argument("--dir", type=Path, default=Path(), help="where to crash them")
     parser.add_argument("--size", default="1MiB", help="the bank's size")
     parser.add_argument(
@@ -194,6 +385,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if not options.dir.is_dir():
         parser.error(f"{options.dir} is not a directory")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
     try:
         (options.out or Path("results")).mkdir(parents=True, exist_ok=True)
         options.out = options.out or Path(
@@ -206,28 +399,35 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_options()
-    strategies = [options.strategy] if options.strategy else STRATEGIES
-    columns = [options.column] if options.column else list(COLUMNS)
+    strategies, columns = options.rows or STRATEGIES, options.columns or list(COLUMNS)
+    places = [(name, column) for name in strategies for column in columns]
     # These are imported once here, so that no fork has to import them again.
     for module in ("cli.running", "report.render.terminal", "runs.planning"):
         importlib.import_module(f"durabench.{module}")
     try:
+        footer = conditions(options.size)
+        if options.update:
+            # A page that cannot take these cells is refused before the time goes into them.
+            entries_to_keep(options.page, places, options.size)
         stage_elsewhere(options.dir)
-        cells = {(name, c): measured_cell(options, name, c) for name in strategies for c in columns}
+        cells = measured_cells(places, options)
+        entries = {place: entry(cell) for place, cell in cells.items()}
+        if options.update:
+            update_page(options.page, entries, options.size)
     except BadInputError as error:
         print(error, file=sys.stderr)
         return BAD_INPUT_STATUS
     except KeyboardInterrupt:
         print(f"Interrupted. To go on from here, add: --out {options.out}", file=sys.stderr)
         return INTERRUPTED_STATUS
-    text = page(cells, strategies, columns)
-    print(text, flush=True)
-    if not options.strategy:
-        (options.out / "table.md").write_text(text, encoding="utf-8")
+    lines = [*table(entries, strategies, columns), "", footer, "", *causes_table(cells), ""]
+    print("\n".join(lines), flush=True)
+    if not options.rows:
+        (options.out / "table.md").write_text("\n".join(lines), encoding="utf-8")
         print(f"Written to {options.out / 'table.md'}")
     if any(not cell.verdict.tested for cell in cells.values()):
         return Level.UNKNOWN.exit_status
-    return replay(cells[options.strategy, options.column]) if options.column else 0
+    return replay(cells[places[0]]) if len(places) == 1 else 0
 
 
 if __name__ == "__main__":
