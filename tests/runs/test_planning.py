@@ -2,6 +2,7 @@ import json
 import os
 
 import pytest
+import torch
 
 from durabench.records.errors import BadInputError
 from durabench.records.sizes import MIB, TIB
@@ -45,6 +46,14 @@ def test_the_default_shrinks_and_says_so_but_a_chosen_size_never_does(tmp_path):
         assert "made smaller, to 64 MiB" in plan.notes[-1].message
         with pytest.raises(BadInputError, match=r"of space.*Try --size 64MiB"):
             plan_run(Request([str(small)], size="128MiB"))
+
+
+def test_the_plan_says_which_files_made_the_bank(tmp_path):
+    for name in ("model.bin", "optimizer.pt"):
+        torch.save({"w": torch.ones(MIB, dtype=torch.uint8)}, tmp_path / name)
+    plan = plan_run(Request([str(tmp_path)], from_checkpoint=tmp_path))
+    assert plan.bank.size_bytes == 2 * MIB
+    assert "model.bin, optimizer.pt" in plan.notes[0].message
 
 
 def test_a_checkpoint_larger_than_memory_is_weighed_and_never_shrunk(tmp_path):
