@@ -14,6 +14,7 @@ from durabench.records.errors import UntestableError
 from durabench.records.schema import Cell, Note, Outcome, Trial
 from durabench.records.verdicts import Fault, Reason, Verdict
 from durabench.storage.storage import Storage
+from durabench.subjects.blame import NotToBlameError
 from durabench.subjects.judge import Judge
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.subject import Subject
@@ -71,6 +72,8 @@ def search(
                 planned.subject, planned.fault, planned.storage, planned.seed, examine
             )
             return
+        except NotToBlameError as error:
+            ending = replace(error.judgement, detail=_explained(error, planned.storage))
         except (UntestableError, ChildError, OSError) as error:
             ending = Judgement(Verdict.UNTESTED, detail=_explained(error, planned.storage))
     if planned.second_opinion:

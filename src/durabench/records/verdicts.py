@@ -68,6 +68,12 @@ class Reason(StrEnum):
     UNMOUNTABLE = "unmountable"
     #: The target does not allow a call that the strategy needs.
     CALL_REFUSED = "call-refused"
+    #: The target had no room left, and it was not the subject that had filled it.
+    TARGET_FULL = "target-full"
+    #: The machine kept the subject waiting past its time limit, or ran short of memory.
+    MACHINE_TROUBLE = "machine-trouble"
+    #: durabench itself failed, or its adapter for a library did.
+    HARNESS_FAILED = "harness-failed"
     #: The run ended without the fault having struck.
     FAULT_MISSED = "fault-missed"
     #: The model was to check another engine's pass, and could not.

@@ -7,18 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint, Loaded
 from durabench.banks.spec import BankSpec
 from durabench.records.verdicts import Reason, Verdict
 from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
+from durabench.subjects.blame import NotToBlameError, Workplace
 from durabench.subjects.judgement import Judgement
 from durabench.system.processes.children import Channel, ChildError
 from durabench.system.processes.groups import barrier, call_group, forked_group
+from durabench.system.processes.symptoms import harness_work
 
 #: The load after the next save is compared with this many earlier steps too, to name a rollback.
 _EARLIER_STEPS = 2
+_NEXT_SAVE = "the next save"
 
 
 def judge_loaded(acked_step: int, shards: Sequence[Loaded | None]) -> Judgement:
@@ -40,11 +44,21 @@ def judge_loaded(acked_step: int, shards: Sequence[Loaded | None]) -> Judgement:
     return Judgement(Verdict.INTACT, acked_step, step)
 
 
-def load_failed(acked_step: int, error: ChildError) -> Judgement:
+def load_failed(acked_step: int, error: ChildError, place: Workplace) -> Judgement:
+    """Return the verdict on a load that failed with no fault, and that cannot be tried again."""
+    try:
+        place.check("load", error, writing=False)
+    except NotToBlameError as trouble:
+        return trouble.judgement
     return Judgement(Verdict.LOST, acked_step, None, f"load {error}")
 
 
-def save_failed(error: ChildError) -> Judgement:
+def save_failed(error: ChildError, place: Workplace) -> Judgement:
+    """Return the verdict on a save that failed with no fault, and that cannot be tried again."""
+    try:
+        place.check("a save", error)
+    except NotToBlameError as trouble:
+        return trouble.judgement
     return Judgement(Verdict.STUCK, detail=f"a save {error}", reason=Reason.WRITER_FAILED)
 
 
@@ -57,6 +71,14 @@ class Shard:
     directory: Path
 
 
+class _Restart(NamedTuple):
+    """How one restart went: its verdict, the stage that it reached, and the error that ended it."""
+
+    judgement: Judgement
+    stage: str
+    error: ChildError | None = None
+
+
 @dataclass(frozen=True)
 class RestartedJob:
     """A job that starts again on the files that a fault left."""
@@ -64,17 +86,33 @@ class RestartedJob:
     strategy: StrategySpec
     shards: Sequence[Shard]
     timeout_s: float
+    place: Workplace
 
     def resume(self, acked_step: int, steps: Sequence[int], then_save: bool = True) -> Judgement:
-        """Return the verdict. ``steps`` are those that were passed to ``save``: no other can count."""
+        """Return the verdict. ``steps`` are those that were passed to ``save``: no other can count.
+
+        Raises ``NotToBlameError`` if the job fails through no fault of the strategy or its files.
+        """
+        judgement, stage, error = self._restart(acked_step, steps, then_save)
+        if error:
+
+            def fails_again() -> bool:
+                # The failed job may have saved one more step, which the second may then load.
+                second = self._restart(acked_step, range(max(steps) + 2), then_save)
+                return second.error is not None and second.stage == stage
+
+            self.place.check(stage, error, fails_again, writing=stage == _NEXT_SAVE)
+        return judgement
+
+    def _restart(self, acked_step: int, steps: Sequence[int], then_save: bool) -> _Restart:
         ranks, timeout_s = len(self.shards), self.timeout_s
-        judgement, stage = None, "load"
+        judgement, stage, failure = None, "load", None
         try:
             with forked_group(ranks, partial(self._be_rank, steps=steps), timeout_s) as group:
                 judgement = judge_loaded(acked_step, group.receive(timeout_s))
                 if judgement.verdict.unsafe or judgement.loaded_step is None or not then_save:
-                    return judgement
-                next_step, stage = judgement.loaded_step + 1, "the next save"
+                    return _Restart(judgement, stage)
+                next_step, stage = judgement.loaded_step + 1, _NEXT_SAVE
                 group.send(next_step)
                 group.receive(timeout_s)
                 stage = "the load after the next save"
@@ -82,15 +120,16 @@ class RestartedJob:
             again = again or call_group(ranks, partial(self._reload, step=next_step), timeout_s)
             after = judge_loaded(next_step, again)
             if after.verdict is Verdict.INTACT:
-                return judgement
+                return _Restart(judgement, stage)
             trouble = f"{stage} did not return it: {after.detail}"
         except ChildError as error:
-            trouble = f"{stage} {error}"
+            trouble, failure = f"{stage} {error}", error
         except BrokenPipeError:
             trouble = f"the process died before {stage}"
         if judgement is None:
-            return Judgement(Verdict.LOST, acked_step, None, trouble)
-        return Judgement(Verdict.STUCK, acked_step, judgement.loaded_step, trouble)
+            return _Restart(Judgement(Verdict.LOST, acked_step, None, trouble), stage, failure)
+        stuck = Judgement(Verdict.STUCK, acked_step, judgement.loaded_step, trouble)
+        return _Restart(stuck, stage, failure)
 
     def _be_rank(self, channel: Channel, rank: int, steps: Sequence[int]) -> None:
         """Load, and when told to, train a step and save it over whatever the crash left."""
@@ -114,8 +153,9 @@ class RestartedJob:
         return None if state is None else self.shards[rank].fingerprint.identify(state, steps)
 
     def _save(self, strategy: Strategy, rank: int, step: int) -> None:
-        bank = Bank(self.shards[rank].bank)
-        bank.advance(step)
+        with harness_work("make the tensors"):
+            bank = Bank(self.shards[rank].bank)
+            bank.advance(step)
         wait_for_acknowledgement(strategy.save(bank.state, step))
 
     def _reload(self, rank: int, step: int) -> Loaded | None:

@@ -18,11 +18,13 @@ from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.spec import BankSpec
 from durabench.records.sizes import MIB
 from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
+from durabench.subjects.blame import Workplace
 from durabench.subjects.judgement import Judgement, without_path
 from durabench.subjects.resume import RestartedJob, Shard
 from durabench.subjects.subject import Progress
 from durabench.system.processes.children import Channel, call_forked, time_limit_s
 from durabench.system.processes.groups import barrier, call_group, forked_group
+from durabench.system.processes.symptoms import harness_work
 
 #: How long after the others a staggered rank starts its save.
 _LATE_S = 0.5
@@ -101,10 +103,11 @@ class StrategySubject:
 
     def prepare(self, directory: Path) -> None:
         def first_save(rank: int) -> Fingerprint:
-            bank = Bank(self._banks[rank])
-            # The fingerprint is taken before any of the strategy's code has seen the tensors.
-            fingerprint = self._fingerprints[rank] if self._fingerprints else Fingerprint(bank)
-            self._directory_of(rank, directory).mkdir(exist_ok=True)
+            with harness_work("prepare the first save"):
+                bank = Bank(self._banks[rank])
+                # The fingerprint is taken before any of the strategy's code has seen the tensors.
+                fingerprint = self._fingerprints[rank] if self._fingerprints else Fingerprint(bank)
+                self._directory_of(rank, directory).mkdir(exist_ok=True)
             save_step(self._build(rank, directory), bank, 0)
             return fingerprint
 
@@ -145,14 +148,16 @@ class StrategySubject:
             Shard(bank, self._fingerprints[rank], self._directory_of(rank, directory))
             for rank, bank in enumerate(self._banks)
         ]
-        job = RestartedJob(self.strategy, shards, self.timeout_s)
+        place = Workplace(directory, self.size_bytes, self.room_bytes)
+        job = RestartedJob(self.strategy, shards, self.timeout_s, place)
         judgement = job.resume(acked_step, steps, then_save)
         return replace(judgement, detail=without_path(judgement.detail, directory))
 
     def _save_steps(self, rank: int, directory: Path, output: int) -> None:
         strategy = self._build(rank, directory)
         self._load_before_saving(strategy)
-        bank = Bank(self._banks[rank])
+        with harness_work("make the tensors"):
+            bank = Bank(self._banks[rank])
         say: Callable[[bytes], object] = _say_nothing if rank else partial(os.write, output)
         for step in range(1, self.steps + 1):
             # The ranks take turns at being late. The last rank's turn falls on the last step,

@@ -1,5 +1,6 @@
 """The control run, in which the writer saves with no fault at all."""
 
+import errno
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,8 @@ from durabench.subjects.subject import Subject
 from durabench.system.processes.children import ChildError
 
 _CALLS_ON_TWO_PATHS = ("rename", "link", "symlink")
+#: These errors mean a refusal whatever the call, so they need no probe.
+_NOT_SUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP}
 
 
 def control_run(subject: Subject, scratch: Path, refused: Mapping[str, str]) -> Recording:
@@ -26,11 +29,11 @@ def control_run(subject: Subject, scratch: Path, refused: Mapping[str, str]) -> 
         except ChildError as error:
             trouble = without_path(f"with no fault, the first save {error}", scratch / "live")
             failed = CrashState(None, reason=Reason.WRITER_FAILED, trouble=trouble)
-            yield _refusal(error, refused) or failed
+            yield _refusal(error, refused, scratch / "live") or failed
             return
         recording.events = run.timeline.events
         run.point = f"after {run.progress.acked_step} saves, with no fault"
-        yield _refusal(run.writer.failure, refused) or undisturbed_state(run)
+        yield _refusal(run.writer.failure, refused, run.directory) or undisturbed_state(run)
 
     recording = Recording.of([PlannedState(open_state, required=True)], [])
     return recording
@@ -40,12 +43,22 @@ def refusal_text(call: str, reason: str) -> str:
     return f"the target refuses {call} ({reason})"
 
 
-def _refusal(error: ChildError | None, refused: Mapping[str, str]) -> CrashState | None:
-    """Recognise a strategy that needs a refused call, because it fails as the probe of that call did."""
-    calls = [call for call, reason in refused.items() if error and reason and reason in str(error)]
+def _refusal(
+    error: ChildError | None, refused: Mapping[str, str], directory: Path
+) -> CrashState | None:
+    """Recognise a strategy that needs a refused call, because it fails as the probe of that call did.
+
+    A call is named only if its probe could have raised this very error.
+    """
+    if error is None:
+        return None
+    calls = [call for call, reason in refused.items() if reason and reason in str(error)]
+    if not calls and not error.symptoms.error_numbers & _NOT_SUPPORTED:
+        return None
     # Python writes an error about two paths with an arrow between them.
     fitting = [call for call in calls if (call in _CALLS_ON_TWO_PATHS) == (" -> " in str(error))]
-    if not (calls := fitting or calls):
-        return None
-    trouble = refusal_text(" or ".join(calls), refused[calls[0]])
+    refusal = "the target refuses a call that the strategy needs"
+    if fitting:
+        refusal = refusal_text(" or ".join(fitting), refused[fitting[0]])
+    trouble = without_path(f"{refusal}: the writer {error}", directory)
     return CrashState(None, reason=Reason.CALL_REFUSED, trouble=trouble)

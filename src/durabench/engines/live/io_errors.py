@@ -1,13 +1,12 @@
 """Fails each write, flush, close and rename of the real writer in turn, with ENOSPC and with EIO.
 
 The failed call has no effect, and a failed flush or close also loses all that the file had not yet
-flushed. A few states fill the disk as it really fills: one write is cut short, and all later writes of
-that save fail. Errors on opening, deleting and reading are left out.
+flushed. A failed close still closes the file. A few states fill the disk as it really fills: one write
+is cut short, and all later writes of that save fail. Errors on opening, deleting and reading are left out.
 """
 
 import errno
 import resource
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from pathlib import Path
 from durabench.engines.engine import PlannedState, Recording
 from durabench.engines.live.attempt import Attempt, PausedCall, attempt
 from durabench.engines.live.flushed_copies import FlushedCopies
+from durabench.engines.live.flushed_names import FlushedNames
 from durabench.engines.live.points import likeliest_first, within_saves
 from durabench.engines.live.states import state_of, undisturbed_state
 from durabench.records.errors import UntestableError
@@ -53,6 +53,7 @@ class _PlannedError:
 def every_error(subject: Subject, scratch: Path, seed: int) -> Recording:
     rehearsal = attempt(subject, scratch, Attempt.run_to_end)
     calls = [c for c in rehearsal.passed if c.call.action in _FAILED_ACTIONS and c.step]
+    calls = [paused for paused in calls if paused.call.can_fail]
     if not calls:
         raise UntestableError(
             "The writer made no write, flush, close or rename under its directory.",
@@ -103,33 +104,32 @@ class _Injection:
 
     def __init__(self, error: _PlannedError, copies: Path) -> None:
         self._error = error
-        #: A folder for copies of the files as last flushed, and of the directory before the save.
+        #: A folder for copies of the files and names as they were last flushed.
         self._copies = copies
         self._step, self._position = error.at.step, 0
-        #: A directory's flush was failed, and no later flush of it has made up for that.
-        self._names_unflushed = False
-        remove_tree(copies)
-        copies.mkdir()
+        self._names: FlushedNames | None = None
 
     def strike(self, run: Attempt) -> None:
+        remove_tree(self._copies)
+        self._copies.mkdir()
         flushed = FlushedCopies(run.directory, self._copies / "flushed")
+        if self._error.at.call.action == "flush":
+            self._names = FlushedNames(run.directory, self._copies / "names")
         for paused in run.calls():
             call = paused.call
             if run.point and paused.step > self._step:
                 return  # The next save would cover up the damage.
-            on_directory = call.action == "flush" and (run.directory / call.paths[0]).is_dir()
-            if paused.step == self._step or paused.id == self._error.at.id:
-                self._copy_directory_once(run)
-            if paused.id == self._error.at.id:
+            if paused.id == self._error.at.id and call.can_fail and not run.point:
                 if call.action in ("flush", "close"):
                     flushed.discard(call)
-                self._names_unflushed = on_directory
+                if self._names:
+                    self._names.fail(call, paused.step)
                 self._inject(run, paused)
             elif run.point and self._error.lasting and call.action == "write":
                 run.release(paused, self._error.error_number)
             else:
-                if on_directory and call.paths == self._error.at.call.paths:
-                    self._names_unflushed = False
+                if self._names:
+                    self._names.before(call, paused.step)
                 flushed.before(call)
                 run.release(paused)
 
@@ -139,10 +139,8 @@ class _Injection:
             reason = Reason.WRITER_FAILED
             trouble = f"the caller never heard of the error: the writer {failure}"
         if run.progress.acked_step >= self._step:
-            if self._names_unflushed:
-                # The failed flush was to keep this save's changes of name, so they are taken back.
-                remove_tree(run.directory)
-                shutil.copytree(self._copies / "start", run.directory, symlinks=True)
+            if self._names:
+                self._names.take_back()
             if reason is None:
                 reason, trouble = Reason.HID_ERROR, "it hid the error and acknowledged the step"
         return replace(state_of(run, reason, trouble), position=self._position)
@@ -157,10 +155,6 @@ class _Injection:
             run.point += ", and at all later writes"
         run.release(paused, 0 if cut_short else error.error_number)
         self._step, self._position = paused.step, len(run.passed)
-
-    def _copy_directory_once(self, run: Attempt) -> None:
-        if self._error.at.call.action == "flush" and not (self._copies / "start").exists():
-            shutil.copytree(run.directory, self._copies / "start", symlinks=True)
 
 
 def _cut_short(call: FileCall) -> bool:

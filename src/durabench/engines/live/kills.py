@@ -7,13 +7,14 @@ it, so a kill says nothing about fsync.
 import os
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from durabench.engines.engine import PlannedState, Recording
 from durabench.engines.live.attempt import Attempt, CallId, Strike, attempt
+from durabench.engines.live.flushed_copies import unless_gone
 from durabench.engines.live.points import first_of_each_step, likeliest_first, within_saves
 from durabench.engines.live.states import state_of, undisturbed_state
 from durabench.subjects.judge import CrashState
@@ -148,7 +149,7 @@ def _files(directory: Path) -> set[tuple[int, int, int]]:
     files = set()
     for parent, _, names in os.walk(directory):
         for name in names:
-            with suppress(FileNotFoundError):
+            with unless_gone():
                 status = os.lstat(os.path.join(parent, name))
                 # Some filesystems report no blocks at all.
                 allocated_bytes = status.st_blocks * _SECTOR_BYTES or status.st_size

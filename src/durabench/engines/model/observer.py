@@ -34,6 +34,10 @@ from durabench.system.syscalls.table import ACTIONS, Family
 
 _FALLOCATE_PUNCH_HOLE, _FALLOCATE_COLLAPSE_RANGE = 0x2, 0x8
 _FALLOCATE_ZERO_RANGE, _FALLOCATE_INSERT_RANGE = 0x10, 0x20
+_FALLOCATE_KEEP_SIZE, _FALLOCATE_UNSHARE_RANGE, _FALLOCATE_WRITE_ZEROES = 0x1, 0x40, 0x80
+_FALLOCATE_ZEROING = _FALLOCATE_PUNCH_HOLE | _FALLOCATE_ZERO_RANGE | _FALLOCATE_WRITE_ZEROES
+#: The modes that can change nothing but the size.
+_FALLOCATE_ALLOCATING = _FALLOCATE_KEEP_SIZE | _FALLOCATE_UNSHARE_RANGE
 
 
 @dataclass(frozen=True)
@@ -195,7 +199,9 @@ class Observer:
         def record(_: int) -> None:
             if mode & (_FALLOCATE_COLLAPSE_RANGE | _FALLOCATE_INSERT_RANGE):
                 unmodelled(f"it shifts a range of {file.label!r} with fallocate")
-            if mode & (_FALLOCATE_PUNCH_HOLE | _FALLOCATE_ZERO_RANGE):
+            if mode & ~(_FALLOCATE_ZEROING | _FALLOCATE_ALLOCATING):
+                unmodelled(f"it calls fallocate on {file.label!r} with the unknown mode {mode:#x}")
+            if mode & _FALLOCATE_ZEROING:
                 hole = Write(file.node, offset_bytes, length_bytes, None)
                 self._builder.add(hole, name, "write", file.label)
             size_bytes = os.stat(file.path).st_size

@@ -4,6 +4,7 @@ The parent stays outside the job, so it can kill every rank and then judge what 
 processes of durabench itself that time a run side by side, see ``teams``.
 """
 
+import math
 import os
 import sys
 import tempfile
@@ -17,7 +18,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from durabench.system.processes.children import Channel, Child, ChildError, forked, readable
+from durabench.system.processes.children import Channel, Child, ChildError, forked, hung, readable
+from durabench.system.processes.patience import Patience, longest_wait_s
+from durabench.system.processes.symptoms import harness_work
 
 _POLL_S = 0.05
 
@@ -65,27 +68,30 @@ class ForkedRanks:
         """Return the next message from each rank, or raise the earliest failure as ``ChildError``.
 
         Once a rank has failed, the others may run on for ``grace_s`` before that error is raised.
+        Time for which the machine keeps the ranks waiting does not count towards ``timeout_s``.
         """
-        if len(self._children) == 1:
-            return [self._children[0].receive(timeout_s)]
         messages: dict[int, Any] = {}
         waiting = dict(enumerate(self._children))
-        errors = []
-        deadline_s = time.monotonic() + timeout_s
+        errors: dict[int, ChildError] = {}
+        patience = Patience([child.pid for child in self._children], timeout_s)
+        deadline_s = math.inf
         while waiting and time.monotonic() < deadline_s:
             ready = readable([child.channel.fileno() for child in waiting.values()], _POLL_S)
             for rank, child in list(waiting.items()):
-                if child.channel.fileno() in ready or child.exited():
+                if child.channel.fileno() in ready or (not ready and child.exited()):
                     del waiting[rank]
                     try:
                         messages[rank] = child.receive(timeout_s)
                     except ChildError as error:
-                        errors.append(f"{error} (rank {rank})")
+                        errors[rank] = error
                         deadline_s = min(deadline_s, time.monotonic() + grace_s)
-        # The first to fail is the cause; the others fail because it has gone.
-        errors += [f"hung for {timeout_s:.3g} s (rank {rank})" for rank in waiting]
+            if waiting and patience.spent():
+                break
+        errors |= {rank: hung(timeout_s, patience.held_up) for rank in waiting}
         if errors:
-            raise ChildError(errors[0])
+            # The first to fail is the cause; the others fail because it has gone.
+            rank, first = next(iter(errors.items()))
+            raise first.on_rank(rank) if len(self._children) > 1 else first
         return [messages[rank] for rank in sorted(messages)]
 
 
@@ -99,7 +105,9 @@ def forked_group(
 
         def member(channel: Channel, rank: int) -> None:
             if open_store:
-                join_group(open_store(), rank, ranks, timeout_s, local=True)
+                with harness_work("connect the ranks"):
+                    # The parent must be first to give up, since only it can tell a hang from a delay.
+                    join_group(open_store(), rank, ranks, 2 * longest_wait_s(timeout_s), local=True)
             body(channel, rank)
 
         yield ForkedRanks(

@@ -56,7 +56,7 @@ class Team:
         try:
             mine: _T | ChildError = work()
         except ChildError as error:
-            mine = ChildError(f"{error} (rank {self.rank})") if self.size > 1 else error
+            mine = error.on_rank(self.rank) if self.size > 1 else error
         results = self.gather(mine)
         if errors := [result for result in results if isinstance(result, ChildError)]:
             # When one child fails, the others fail in gloo. Prefer the error that gives the cause.

@@ -16,6 +16,8 @@ _RWF_DSYNC, _RWF_SYNC, _RWF_APPEND, _RWF_NOAPPEND = 0x2, 0x4, 0x10, 0x20
 #: An offset of -1, which tells ``pwritev2`` to use the file position.
 _NO_OFFSET = 2**64 - 1
 _IOCTL_REQUEST_MASK = 0xFFFFFFFF
+#: The kernel refuses a write of more buffers than this.
+_MOST_BUFFERS = 1024
 
 
 class WriteTarget(NamedTuple):
@@ -49,6 +51,15 @@ def write_target(call: StoppedCall, file_size_bytes: int) -> WriteTarget:
     synchronous = bool(flags & os.O_DSYNC or options & (_RWF_DSYNC | _RWF_SYNC))
     # Some filesystems copy by sharing extents, and then ignore O_SYNC.
     return WriteTarget(offset_bytes, synchronous and call.name != "copy_file_range")
+
+
+def write_length_bytes(call: StoppedCall) -> int:
+    """Return how many bytes any call in the ``write`` family asks to write."""
+    if call.syscall.length_argument is not None:
+        return call.arguments[call.syscall.length_argument]
+    # The others take an array of buffers, each as an address and a length.
+    _, address, count, *_ = call.arguments
+    return sum(call.words(address, 2 * min(count, _MOST_BUFFERS))[1::2])
 
 
 def cloned_range(call: StoppedCall) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Works out what an intercepted system call is about to do to the directory under test."""
 
+import errno
 import os
 import re
 import stat
@@ -14,7 +15,10 @@ from durabench.system.syscalls.stopped import resolve_parent
 from durabench.system.syscalls.table import ACTIONS
 
 _OPEN_TO_CHANGE = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_EXCHANGE = 0x2
 _DESCRIPTOR_LINK = re.compile(r"/proc/[0-9]+/(cwd|fd/[0-9]+)")
+#: The descriptor or the path is bad, or the thread has gone, so the call will do nothing.
+_NOTHING_THERE = (errno.ENOENT, errno.ESRCH, errno.ENOTDIR, errno.ESTALE)
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,30 @@ class FileCall:
     action: Action
     #: A path inside the directory is relative to it. Of a path outside, only the last name is kept.
     paths: tuple[str, ...]
+    #: The same files by their absolute paths.
+    places: tuple[Path, ...]
     #: The length of a write, if a single argument gives it.
     size_bytes: int | None = None
 
     def __str__(self) -> str:
         size = f" ({format_size(self.size_bytes)})" if self.size_bytes else ""
         return f"{self.notification.name} {' -> '.join(self.paths)}{size}"
+
+    @property
+    def flushes_everything(self) -> bool:
+        """Whether it flushes the directory's whole filesystem."""
+        return self.notification.syscall.family in ("sync", "syncfs")
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether it is a rename that swaps its two names."""
+        notification = self.notification
+        return notification.name == "renameat2" and bool(notification.arguments[4] & _EXCHANGE)
+
+    @property
+    def can_fail(self) -> bool:
+        """``sync`` has no way to report an error."""
+        return self.notification.name != "sync"
 
     @property
     def descriptor(self) -> Path | None:
@@ -57,23 +79,31 @@ def decode(notification: Notification, directory: Path) -> FileCall | None:
         return None
     action = ACTIONS[syscall.family]
     try:
-        paths = _paths(notification)
+        paths = _paths(notification, directory)
         if not any(path.is_relative_to(directory) for path in paths):
             return None
         if action == "close" and not _is_open_for_writing(notification):
             return None
         if _is_bound_to_fail(action, paths):
             return None
-    except (FileNotFoundError, ProcessLookupError, NotADirectoryError):
-        # The descriptor is bad or the thread has gone, so the call will do nothing.
+    except OSError as error:
+        if error.errno not in _NOTHING_THERE:
+            raise
         return None
     names = (p.relative_to(directory) if p.is_relative_to(directory) else p.name for p in paths)
     size_bytes = None if length is None else arguments[length]
-    return FileCall(notification, action, tuple(map(str, names)), size_bytes)
+    return FileCall(notification, action, tuple(map(str, names)), tuple(paths), size_bytes)
 
 
-def _paths(notification: Notification) -> list[Path]:
+def _paths(notification: Notification, directory: Path) -> list[Path]:
     """Return the absolute path of each file that the call works on."""
+    if notification.name == "sync":
+        return [directory]
+    if notification.name == "syncfs":
+        # Any descriptor on the same filesystem will do, even one from outside the directory.
+        if os.stat(notification.first_path()).st_dev == directory.stat().st_dev:
+            return [directory]
+        return []
     if notification.name == "msync":
         mapped = notification.mapped_file(address=notification.arguments[0])
         return [Path(mapped)] if mapped else []

@@ -5,17 +5,18 @@ Calls from native code, threads and child processes are all stopped. Writes thro
 io_uring make no system call, so the interceptor cannot see them.
 """
 
+import errno
 import os
 import select
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from durabench.records.errors import UntestableError
-from durabench.system.processes.children import Channel, Child, ChildError, forked, readable
+from durabench.system.processes.children import Channel, Child, ChildError, forked, hung, readable
+from durabench.system.processes.patience import Patience
 from durabench.system.processes.terminal import Terminal, raw_terminal
-from durabench.system.syscalls import notify
+from durabench.system.syscalls import notify, restarts
 from durabench.system.syscalls.calls import FileCall, decode
 
 #: How long to wait for a call before checking whether the subject has died or hung.
@@ -26,7 +27,13 @@ class SyscallInterceptor:
     """A running subject. Each call that it hands out waits until it is allowed or failed."""
 
     def __init__(
-        self, child: Child, listener: int, terminal: Terminal, directory: Path, timeout_s: float
+        self,
+        child: Child,
+        listener: int,
+        terminal: Terminal,
+        directory: Path,
+        timeout_s: float,
+        stand_in: int,
     ) -> None:
         self.child = child
         #: All that the subject had printed when ``poll`` or ``drain`` last returned.
@@ -38,10 +45,12 @@ class SyscallInterceptor:
         self.before_output: Callable[[], None] | None = None
         self._listener = listener
         self._terminal = terminal
-        self._terminal_status = os.fstat(terminal.writing_end)
+        #: It takes the place of a descriptor whose ``close`` was failed.
+        self._stand_in = stand_in
+        self._failed_a_close = False
         self._directory = directory
         self._timeout_s = timeout_s
-        self._alive_at_s = time.monotonic()
+        self._patience = Patience([child.pid], timeout_s)
 
     def calls(self) -> Iterator[FileCall]:
         """Yield every call until the subject finishes."""
@@ -64,18 +73,27 @@ class SyscallInterceptor:
             self.finished = True
         # The terminal is read last, so that `output` has all that was printed before the call.
         self.drain()
-        if not call and time.monotonic() - self._alive_at_s > self._timeout_s:
-            self.finished, self.failure = True, ChildError(f"hung for {self._timeout_s:.3g} s")
+        if not call and not self.finished and self._patience.spent():
+            self.finished, self.failure = True, hung(self._timeout_s, self._patience.held_up)
         return call
 
     def allow(self, call: FileCall) -> None:
         """Let the call run."""
         self.fail(call, 0)
 
-    def fail(self, call: FileCall, error_number: int) -> None:
-        """Make the call return this errno without running. Zero lets it run."""
-        notify.answer(self._listener, call.notification.id, error_number)
-        self._alive_at_s = time.monotonic()
+    def fail(self, call: FileCall, error_number: int) -> bool:
+        """Make the call return this errno without running. Zero lets it run.
+
+        Return false if the call no longer waited, because its thread had died or got a signal.
+        """
+        notification = call.notification
+        if error_number and call.action == "close":
+            # Linux closes the file even if close fails, and that releases its locks.
+            number = notification.arguments[0]
+            notify.replace_descriptor(self._listener, notification.id, number, self._stand_in)
+            self._failed_a_close = True
+        self._patience.renew()
+        return notify.answer(self._listener, notification.id, error_number)
 
     def kill(self) -> None:
         """Kill the subject with SIGKILL, and collect the last of its output."""
@@ -86,41 +104,60 @@ class SyscallInterceptor:
     def drain(self) -> None:
         """Bring ``output`` up to date."""
         if self._terminal.drain():
-            self._alive_at_s = time.monotonic()
+            self._patience.renew()
 
     def _take_call(self) -> FileCall | None:
         """Receive a call. If it does not concern the directory, let it run and return ``None``."""
         notification = notify.receive(self._listener)
-        call = decode(notification, self._directory) if notification else None
-        if notification and not call:
-            if self.before_output and self._is_printing(notification):
-                self.drain()
-                self.before_output()
-            notify.answer(self._listener, notification.id)
-        return call
+        if notification is None:
+            return None
+        error_number = 0
+        if notification.syscall.family == "sigaction":
+            restarts.flag_new_handler(notification)
+        elif call := decode(notification, self._directory):
+            return call
+        elif self._failed_a_close and _works_on(notification, self._stand_in):
+            error_number = errno.EBADF
+        elif self.before_output and self._is_printing(notification):
+            self.drain()
+            self.before_output()
+        notify.answer(self._listener, notification.id, error_number)
+        return None
 
     def _is_printing(self, notification: notify.Notification) -> bool:
-        if notification.name not in ("write", "writev"):
-            return False
-        try:
-            return os.path.samestat(os.stat(notification.first_path()), self._terminal_status)
-        except OSError:
-            return False
+        is_write = notification.name in ("write", "writev")
+        return is_write and _works_on(notification, self._terminal.writing_end)
+
+
+def _works_on(notification: notify.Notification, descriptor: int) -> bool:
+    """Return whether a call's file is the one that this process has open as ``descriptor``."""
+    if not notification.syscall.operands:
+        return False
+    try:
+        return os.path.samestat(os.stat(notification.first_path()), os.fstat(descriptor))
+    except OSError:
+        return False
 
 
 @contextmanager
 def intercepted(
-    run: Callable[[Path, int], None], directory: Path, timeout_s: float, *, optional: bool = False
+    run: Callable[[Path, int], None],
+    directory: Path,
+    timeout_s: float,
+    *,
+    optional: bool = False,
+    restart_calls: bool = True,
 ) -> Iterator[SyscallInterceptor]:
     """Start ``run`` in a child, and pass it ``directory`` and the descriptor to print to.
 
     If the kernel cannot stop system calls, this raises ``UntestableError``. With ``optional``, the
-    subject runs freely instead, and the interceptor hands out no calls.
+    subject runs freely instead, and the interceptor hands out no calls. ``restarts`` explains
+    ``restart_calls``.
     """
 
     def body(channel: Channel) -> None:
         try:
-            listener = notify.install()
+            listener = notify.install(restart_calls)
         except UntestableError:
             if not optional:
                 raise
@@ -136,4 +173,9 @@ def intercepted(
         child.receive(timeout_s)
         listener = child.channel.receive_descriptor()
         after_child.callback(os.close, listener)
-        yield SyscallInterceptor(child, listener, terminal, directory.resolve(), timeout_s)
+        stand_in, writing_end = os.pipe()
+        os.close(writing_end)
+        after_child.callback(os.close, stand_in)
+        yield SyscallInterceptor(
+            child, listener, terminal, directory.resolve(), timeout_s, stand_in
+        )

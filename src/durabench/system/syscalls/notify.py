@@ -6,23 +6,27 @@ The parent takes each call with ``receive``, and lets it run or fails it with ``
 
 import errno
 import fcntl
+import os
 import platform
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 
 from durabench.records.errors import UntestableError
-from durabench.system.syscalls import seccomp, table
+from durabench.system.syscalls import restarts, seccomp, table
 from durabench.system.syscalls.stopped import StoppedCall
 
 #: The calls that wait for an answer, by number.
-_STOPPED = table.all_except({"clone", "map", "chmod", "mknod", "sync"})
+_STOPPED = table.all_except({"clone", "map", "chmod", "mknod"})
 
-_IOCTL_RECEIVE, _IOCTL_SEND = 0xC0502100, 0xC0182101
-_FLAG_CONTINUE = 1
+_IOCTL_RECEIVE, _IOCTL_SEND, _IOCTL_ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
+_FLAG_CONTINUE, _FLAG_CHOSEN_NUMBER = 1, 1
 #: ``struct seccomp_notif``: the id, the thread, the call's number, and its six arguments.
 _NOTIFICATION = struct.Struct("=QI4xi12x6Q")
 #: ``struct seccomp_notif_resp``: the id, the negated errno, and the flags.
 _RESPONSE = struct.Struct("=Q8xiI")
+#: ``struct seccomp_notif_addfd``: the id, the flags, our descriptor, and its number and flags there.
+_NEW_DESCRIPTOR = struct.Struct("=QIIII")
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,22 @@ def _unavailable(cause: str) -> UntestableError:
     )
 
 
-def install() -> int:
-    """Make this thread's file calls wait from now on, and return the listener."""
+def install(restart_calls: bool = False) -> int:
+    """Make this thread's file calls wait from now on, and return the listener.
+
+    With ``restart_calls``, a call that installs a signal handler waits too. ``restarts`` says why.
+    """
     if not _STOPPED:
         raise _unavailable(f"{platform.system()} on {platform.machine()}")
+    conditions = {
+        number: restarts.SETS_A_HANDLER if syscall.family == "sigaction" else None
+        for number, syscall in _STOPPED.items()
+        if restart_calls or syscall.family != "sigaction"
+    }
+    if restart_calls:
+        restarts.flag_present_handlers()
     try:
-        return seccomp.install(seccomp.Stop.FOR_LISTENER, dict.fromkeys(_STOPPED))
+        return seccomp.install(seccomp.Stop.FOR_LISTENER, conditions)
     except OSError as error:
         raise _unavailable(f"seccomp: {error.strerror}") from None
 
@@ -60,8 +74,11 @@ def receive(listener: int) -> Notification | None:
     return Notification(thread_id, _STOPPED[number], tuple(arguments), notification_id)
 
 
-def answer(listener: int, notification_id: int, error_number: int = 0) -> None:
-    """Let the call run, or with an ``error_number`` fail it without running it."""
+def answer(listener: int, notification_id: int, error_number: int = 0) -> bool:
+    """Let the call run, or with an ``error_number`` fail it without running it.
+
+    Return whether the thread was still waiting for the answer.
+    """
     flags = 0 if error_number else _FLAG_CONTINUE
     try:
         fcntl.ioctl(listener, _IOCTL_SEND, _RESPONSE.pack(notification_id, -error_number, flags))
@@ -71,3 +88,15 @@ def answer(listener: int, notification_id: int, error_number: int = 0) -> None:
         # ENOENT means that the thread no longer waits, because it has died or got a signal.
         if error.errno != errno.ENOENT:
             raise
+        return False
+    return True
+
+
+def replace_descriptor(listener: int, notification_id: int, number: int, ours: int) -> None:
+    """Close a waiting thread's descriptor, and give its number to a copy of one of ours.
+
+    Nothing happens before Linux 5.9, or if the thread no longer waits.
+    """
+    request = _NEW_DESCRIPTOR.pack(notification_id, _FLAG_CHOSEN_NUMBER, ours, number, os.O_CLOEXEC)
+    with suppress(OSError):
+        fcntl.ioctl(listener, _IOCTL_ADD_DESCRIPTOR, request)

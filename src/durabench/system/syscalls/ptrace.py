@@ -27,7 +27,7 @@ RETURNED = 0x85
 WAIT_ALL = 0x40000000
 
 #: The calls that stop for the tracer, by number.
-_STOPPED = table.all_except({"close", "flush_range"})
+_STOPPED = table.all_except({"close", "flush_range", "sigaction"})
 
 _SEIZE, _GET_SYSCALL_INFO = 0x4206, 0x420E
 _MARK_RETURNS, _FOLLOW_FORK, _FOLLOW_VFORK, _FOLLOW_CLONE = 0x1, 0x2, 0x4, 0x8

@@ -5,6 +5,7 @@ needs no privileges. It holds for every thread and child started afterwards, and
 """
 
 import ctypes
+import errno
 import platform
 import struct
 from collections.abc import Mapping
@@ -52,6 +53,8 @@ class _Instruction(NamedTuple):
 _PROCESSORS = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER, _FLAG_NEW_LISTENER = 1, 8
+#: Once the listener has received a call, only a fatal signal ends its wait. It came with Linux 5.19.
+_FLAG_WAIT_KILLABLE = 32
 
 _LOAD, _RETURN = 0x20, 0x06
 _ALLOW = _Instruction(_RETURN, 0x7FFF0000)
@@ -69,10 +72,20 @@ def install(stop: Stop, calls: Mapping[int, Condition | None]) -> int:
     program = _program(architecture, stop, calls)
     code = ctypes.create_string_buffer(b"".join(line.packed() for line in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
-    flags = _FLAG_NEW_LISTENER if stop is Stop.FOR_LISTENER else 0
     # Without this promise, only root may install a filter.
     set_process_option(_PR_SET_NO_NEW_PRIVS, 1)
-    return checked(LIBC.syscall(seccomp_number, _SET_MODE_FILTER, flags, header))
+
+    def set_filter(flags: int) -> int:
+        return checked(LIBC.syscall(seccomp_number, _SET_MODE_FILTER, flags, header))
+
+    if stop is Stop.FOR_TRACER:
+        return set_filter(0)
+    try:
+        return set_filter(_FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    return set_filter(_FLAG_NEW_LISTENER)
 
 
 def _program(

@@ -38,6 +38,12 @@ class StoppedCall:
         """Return the 64-bit integer at an address in the thread's memory."""
         return int.from_bytes(self._memory(address, WORD_BYTES), sys.byteorder)
 
+    def words(self, address: int, count: int) -> list[int]:
+        """Return so many 64-bit integers from an address on, or as many as can be read."""
+        data = self._memory(address, count * WORD_BYTES)
+        starts = range(0, len(data), WORD_BYTES)
+        return [int.from_bytes(data[start : start + WORD_BYTES], sys.byteorder) for start in starts]
+
     def descriptor_path(self, number: int) -> str:
         """Return the link in ``/proc`` that leads to one of the thread's open files."""
         if number == AT_FDCWD:

@@ -30,6 +30,7 @@ Family = Literal[
     "mknod",
     "mkdir",
     "delete",
+    "sigaction",
 ]
 
 #: The word by which a result file's events describe a call of each family.
@@ -41,6 +42,7 @@ ACTIONS: dict[Family, Action] = {
     "flush": "flush",
     "flush_range": "flush",
     "syncfs": "flush",
+    "sync": "flush",
     "rename": "rename",
     "link": "link",
     "symlink": "link",
@@ -128,6 +130,8 @@ _SYSCALLS = (
     Syscall("unlink", "delete", 87, None, _PATH),
     Syscall("rmdir", "delete", 84, None, _PATH),
     Syscall("unlinkat", "delete", 263, 35, _AT),
+    # It touches no file. ``restarts`` explains why the interceptor may stop it.
+    Syscall("rt_sigaction", "sigaction", 13, 134, ()),
 )
 
 
