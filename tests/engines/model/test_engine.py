@@ -108,7 +108,7 @@ def test_outcomes_have_their_place_on_the_trial(tmp_path):
         progress=lambda *pair: counts.append(pair),
     )
     events = trial(found).events
-    assert counts == [(done, 6) for done in range(1, 7)]
+    assert counts == [(done, 6) for done in range(7)]
     assert trial(found).states_tried == 6 < trial(found).states_total
     assert [e.action or e.kind for e in events if e.action != "write"][:5] == [
         *("begin", "open", "flush", "rename", "ack")
