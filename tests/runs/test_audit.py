@@ -130,6 +130,14 @@ def test_work_that_outlives_the_shell_is_cut_too(engine):
     assert audit(run, *engine, check="grep -qx -e new -e old {dir}/f") == 1
 
 
+@pytest.mark.parametrize("prefix", ["", "[rank0]: "])
+def test_a_failed_check_is_quoted_from_the_name_of_its_exception(here, capsys, prefix):
+    raising = f"{shlex.quote(sys.executable)} -IS -c 'raise EOFError(\"no data \" * 2000)'"
+    check = f"{CHECK} || {{ {raising} 2>&1 | sed 's/^/{prefix}/'; exit 1; }}"
+    assert audit(UNSAFE, "--engine", "model", check=check) == 1
+    assert "Found: --check exited with status 1: EOFError: no data" in capsys.readouterr().out
+
+
 def test_a_check_that_never_looks_is_no_pass(capsys):
     assert audit(SAFE, "--engine", "model", check="true") == 3
     assert "--check does not mention {dir}" in capsys.readouterr().out

@@ -8,7 +8,10 @@ import os
 import shutil
 import tempfile
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -304,9 +307,121 @@ class PointsAtUnflushedNames(Sound):
         for shard in range(self.SHARDS):
             part = {name: state[name] for name in names[shard :: self.SHARDS]}
             write_flushed(part, self.directory / f"{step}-{shard}.pt")
+        self.move_pointer(step)
+
+    def move_pointer(self, step):
         write_safely(step, self.directory / "latest")
 
     def load(self):
         step = torch.load(self.directory / "latest")
         parts = (torch.load(self.directory / f"{step}-{shard}.pt") for shard in range(self.SHARDS))
         return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+class PointsAtAnUnflushedName(PointsAtUnflushedNames):
+    SHARDS = 1
+
+
+class Overwrites(Sound):
+    def save(self, state, step):
+        write_flushed(state, self.path)
+
+
+class WritesWhenAwaited(Sound):
+    """Like ``NoSnapshot``, but training always wins the race with its background save."""
+
+    def save(self, state, step):
+        return SimpleNamespace(result=partial(super().save, state, step))
+
+
+class DeletesTheOldStepFirst(Sound):
+    def save(self, state, step):
+        path = self.directory / f"{step:05}.pt"
+        self.delete_all_but(path)
+        write_safely(state, path)
+
+    def delete_all_but(self, path):
+        for old in set(self.directory.glob("*.pt")) - {path}:
+            old.unlink()
+
+    def load(self):
+        return torch.load(max(self.directory.glob("*.pt")))
+
+
+class FsyncsItsBuffer(Sound):
+    """It fsyncs a small file whose contents are still in Python's buffer, as torch's dcp does."""
+
+    def save(self, state, step):
+        write_safely(state, self.directory / f"{step:05}.pt")
+        with open(self.directory / "latest.tmp", "w") as file:
+            file.write(f"{step:05}.pt")
+            self.flush(file)
+        os.replace(file.name, self.directory / "latest")
+        flush_directory(self.directory)
+
+    def flush(self, file):
+        os.fsync(file.fileno())
+
+    def load(self):
+        return torch.load(self.directory / (self.directory / "latest").read_text())
+
+
+class NeverFlushesItsFile(Sound):
+    """It falls back to the newest file that loads, so an unflushed one is a rollback."""
+
+    def save(self, state, step):
+        torch.save(state, self.directory / f"{step:05}.pt")
+        flush_directory(self.directory)
+
+    def load(self):
+        for path in sorted(self.directory.glob("*.pt"), reverse=True):
+            with contextlib.suppress(Exception):
+                if zipfile.ZipFile(path).testzip() is None:
+                    return torch.load(path)
+        return None
+
+
+class NeverFlushesItsRename(Sound):
+    def save(self, state, step):
+        write_flushed(state, self.directory / "staged")
+        os.replace(self.directory / "staged", self.path)
+
+
+class ReplacesHalvesSeparately(Sound):
+    def save(self, state, step):
+        names = sorted(state)
+        for half in (0, 1):
+            write_safely({name: state[name] for name in names[half::2]}, self.half(half, step))
+
+    def half(self, number, step):
+        return self.directory / f"half-{number}.pt"
+
+    def load(self):
+        return torch.load(self.half(0, None)) | torch.load(self.half(1, None))
+
+
+class LeavesOneShardUnflushed(Sound):
+    """It also deletes the old step at once, which does no harm once the new one is durable."""
+
+    SHARDS, UNFLUSHED = 3, ("01",)
+
+    def save(self, state, step):
+        torch.save(state, buffer := io.BytesIO())
+        data, staged = buffer.getvalue(), self.directory / "staged"
+        shutil.rmtree(staged, ignore_errors=True)
+        staged.mkdir()
+        size_bytes = -(-len(data) // self.SHARDS)
+        for shard in range(self.SHARDS):
+            with open(staged / f"{shard:02}", "wb", buffering=0) as file:
+                file.write(data[shard * size_bytes : (shard + 1) * size_bytes])
+                if f"{shard:02}" not in self.UNFLUSHED:
+                    os.fsync(file.fileno())
+        flush_directory(staged)
+        staged.rename(self.directory / f"step-{step:05}")
+        flush_directory(self.directory)
+        for old in sorted(self.directory.glob("step-*"))[:-1]:
+            shutil.rmtree(old)
+
+    def load(self):
+        shards = sorted(max(self.directory.glob("step-*")).iterdir())
+        return torch.load(io.BytesIO(b"".join(shard.read_bytes() for shard in shards)))

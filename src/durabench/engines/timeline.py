@@ -25,11 +25,31 @@ class Timeline:
             )
         self._read_bytes = end
 
-    def add_call(self, action: Action, paths: tuple[str, ...], position: int) -> None:
-        """Add an event for a call. Of consecutive writes to one file, keep only the first and last."""
+    def add_call(
+        self,
+        action: Action,
+        paths: tuple[str, ...],
+        position: int,
+        call: str = "",
+        file: int | None = None,
+        overwrites: bool | None = None,
+    ) -> None:
+        """Add an event for a call. Of consecutive writes to one file, keep only the first and last.
+
+        ``Event`` explains the optional arguments.
+        """
         label = f"{action} {' -> '.join(paths)}"
         if action == "write" and [event.label for event in self.events[-2:]] == [label, label]:
             self.events.pop()
         self.events.append(
-            Event(position=position, kind="call", label=label, action=action, paths=list(paths))
+            Event(
+                position=position,
+                kind="call",
+                label=label,
+                action=action,
+                paths=list(paths),
+                call=call,
+                file=file,
+                overwrites=overwrites,
+            )
         )

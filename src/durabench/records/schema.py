@@ -224,6 +224,12 @@ class Event(_Model):
     paths: list[str] = []
     #: For ``begin`` and ``ack``: the step.
     step: int | None = None
+    #: The name of the system call, or empty if the engine does not give it.
+    call: str = ""
+    #: The model engine alone gives the last two, for a write or a change of size: the file's number
+    #: in the recording, and whether the call destroyed bytes that the file already had.
+    file: Count | None = None
+    overwrites: bool | None = None
 
 
 class Trial(Cell):
@@ -257,6 +263,8 @@ class End(_Model):
     kind: Literal["end"] = "end"
     status: Literal["complete", "interrupted", "failed"]
     elapsed_s: Seconds
+    #: How many records came before this one, so that a lost line is noticed. Older files do not say.
+    records_before: Count | None = None
 
 
 Record = Run | Target | Timing | Baseline | Outcome | Trial | Note | End

@@ -11,7 +11,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from durabench.records.errors import BadInputError, UntestableError
@@ -35,10 +35,14 @@ from durabench.system.processes.terminal import MOST_OUTPUT_BYTES, raw_terminal
 PLAIN_PATH = re.compile(r"[\w./+-]+", re.ASCII)
 
 _PLACEHOLDER = re.compile(r"\{(dir|output)\}")
-#: An error message quotes this much from the end of a command's output.
+#: A frame of a Python traceback, with the indented lines of source under it.
+_FRAME = re.compile(r'^  File ".*", line [0-9]+.*\n(?:    .*\n|  \[Previous .*\n)*', re.MULTILINE)
+#: torch puts this before each line of a rank's traceback.
+_RANK_PREFIX = re.compile(r"^\[rank[0-9]+\]: ", re.MULTILINE)
+#: An error message quotes this much of a command's output.
 _QUOTED_CHARACTERS = 300
-#: More is read than is quoted, because the text shrinks when long paths become placeholders.
-_READ_TAIL_BYTES = 16 * _QUOTED_CHARACTERS
+#: Far more is read than is quoted, to reach the name of an exception whose message is long.
+_READ_TAIL_BYTES = MIB // 8
 #: On a crash state, the check may take this many times as long as it did with no fault.
 _CHECK_PATIENCE = 30
 _LEAST_CHECK_S = 10.0
@@ -61,6 +65,9 @@ class Program:
     limit_s: float
     #: A tighter limit for the check, which ``rehearsed`` sets.
     check_limit_s: float | None = None
+    #: How long the rehearsal took to set up and run, and how long it took to check.
+    rehearsed_run_s: float = field(default=0, kw_only=True)
+    rehearsed_check_s: float = field(default=0, kw_only=True)
     #: What a run leaves in its directory, which ``rehearsed`` measures.
     size_bytes: int = 0
 
@@ -105,6 +112,7 @@ class Program:
         Raises if a command fails or the run writes nothing. ``directory`` must be empty, and the
         only entry in its parent.
         """
+        began_s = time.monotonic()
         self.prepare(directory)
         before = _names_and_times(directory)
         # A file that the run rewrote in the same clock tick as the setup would look unchanged.
@@ -115,12 +123,17 @@ class Program:
                 "--run wrote nothing under {dir}, so there was nothing to cut.",
                 "Pass {dir} to the program, as the directory in which it saves.",
             )
-        started_s = time.monotonic()
+        ran_s = time.monotonic()
         if detail := self.judge(directory, output).detail:
             raise BadInputError(f"With no cut, {detail}. It must pass after a run that went well.")
-        patience_s = max(_LEAST_CHECK_S, _CHECK_PATIENCE * (time.monotonic() - started_s))
-        size_bytes = disk_usage_bytes(directory.parent)
-        return replace(self, check_limit_s=min(self.limit_s, patience_s), size_bytes=size_bytes)
+        check_s = time.monotonic() - ran_s
+        return replace(
+            self,
+            check_limit_s=min(self.limit_s, max(_LEAST_CHECK_S, _CHECK_PATIENCE * check_s)),
+            size_bytes=disk_usage_bytes(directory.parent),
+            rehearsed_run_s=ran_s - began_s,
+            rehearsed_check_s=check_s,
+        )
 
     def _run_unwatched(self, directory: Path) -> bytes:
         """Run the run command with no engine watching, and return what it printed."""
@@ -213,17 +226,30 @@ class Program:
         return link / directory.name
 
     def _quote_output(self, printed: bytes, directory: Path) -> str:
-        """Quote the end of a command's output on one line, with placeholders for local paths."""
+        """Quote the end of a command's output on one line, with placeholders for local paths.
+
+        A Python exception is quoted from its name on, because its message may be long.
+        """
         text = printed[-_READ_TAIL_BYTES:].decode(errors="replace")
         names = {directory: "{dir}", self.workspace / "at" / directory.name: "{dir}"}
         for path, name in (names | {self.workspace / "output": "{output}"}).items():
             text = text.replace(str(path), name)
-        text = " ".join(text.split())
+        exception = _exception_in(text)
+        text = " ".join((exception or text).split())
         text = "".join(character if character.isprintable() else "?" for character in text)
         if not text:
             return ""
         ellipsis = "..." if len(text) > _QUOTED_CHARACTERS else ""
+        if exception:
+            return f": {text[:_QUOTED_CHARACTERS].rstrip('.')}{ellipsis}"
         return f": {ellipsis}{text[-_QUOTED_CHARACTERS:].rstrip('.')}"
+
+
+def _exception_in(text: str) -> str:
+    """Return what follows the frames of the last Python traceback, or "" if there is no traceback."""
+    text = _RANK_PREFIX.sub("", text)
+    frames = list(_FRAME.finditer(text))
+    return text[frames[-1].end() :] if frames else ""
 
 
 def _raise_timeout(*_: object) -> None:

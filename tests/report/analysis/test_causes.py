@@ -41,7 +41,7 @@ def explanation(trial, after, fault, verdict, target=None, **fields):
         ),
         (
             saves("mkdir tmp", "write tmp/w", "rename tmp d{n}", "flush ."),
-            *("flush .", "power-cut", "lost", "d2/w is renamed into place before its data"),
+            *("flush .", "power-cut", "lost", "d2/w and d1/w are renamed into place before"),
         ),
         (saves("delete s{old}", *NUMBERED), "write s2", "kill", "lost", "old s1 is deleted"),
         (
@@ -63,7 +63,7 @@ def explanation(trial, after, fault, verdict, target=None, **fields):
         ),
         (
             saves(*WRITE, "flush tmp", "write tmp", "close tmp", "rename tmp model", "flush ."),
-            *("flush .", "power-cut", "lost", "model is written after its fsync"),
+            *("flush .", "power-cut", "lost", "tmp is fsynced before all its data is written"),
         ),
         (
             saves(*WRITE, "rename tmp model", "flush model"),
@@ -113,11 +113,49 @@ def test_causes_that_need_no_calls():
     assert "hid the error" in explanation([], "", "io-error", "lost", reason="hid-error")
     assert "no snapshot" in explanation([], "", "none", "corrupt", reason="wrong-values")
     assert explanation([], "", "none", "corrupt", detail="wrong dtype: a") is None
-    assert "sort as text" in explanation(
-        [], "", "none", "rolled-back", acked_step=12, loaded_step=9
-    )
-    assert explanation([], "", "none", "rolled-back", acked_step=12, loaded_step=11) is None
     assert explanation([], "", "kill", "lost") is None
+
+
+def test_a_rollback_is_blamed_on_sorting_only_if_the_names_sort_that_way():
+    def cause(trial, loaded_step):
+        return explanation(trial, "", "none", "rolled-back", acked_step=12, loaded_step=loaded_step)
+
+    assert "s9 was taken for newer than s12" in cause(saves(*NUMBERED, steps=12), 9)
+    assert cause(saves(*NUMBERED, steps=12), 11) is None
+    assert cause(saves("write s{n:03}", steps=12), 9) is None
+    assert cause([], 9) is None
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("fsync", "no directory flush after the creation of s2"),
+        ("sync_file_range", "no flush of s2"),
+        ("syncfs", None),
+    ],
+)
+def test_each_kind_of_flush_counts_for_what_it_keeps(call, expected):
+    trial = [
+        event.model_copy(update={"call": call}) if event.action == "flush" else event
+        for event in saves(*NUMBERED)
+    ]
+    found = explanation(trial, "step 2", "power-cut", "rolled-back", loaded_step=1)
+    assert expected in found if expected else found is None
+
+
+def test_an_audit_takes_no_opened_file_for_a_new_one():
+    opened = events("open db; write db; flush db; close db")
+    assert explanation(opened, "close db", "power-cut", "failed") is None
+    made = events("mkdir d; open d/db; write d/db; flush d/db; close d/db; flush d")
+    assert "creation of d." in explanation(made, "close d/db", "power-cut", "failed")
+
+
+def test_neither_a_flushed_file_nor_one_of_the_step_that_loaded_is_named():
+    trial = saves("write a{n}", "flush a{n}", "write b{n}", "flush .")
+    found = explanation(trial, "step 2", "power-cut", "rolled-back", loaded_step=1)
+    assert "b2" in found
+    assert "a2" not in found
+    assert "b1" not in found
 
 
 def test_a_flushed_rename_is_blamed_only_on_a_filesystem_without_a_journal():

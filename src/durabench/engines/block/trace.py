@@ -34,6 +34,11 @@ class Mark(BaseModel):
     action: Action | None = None
     paths: tuple[str, ...] = ()
 
+    @property
+    def system_call(self) -> str:
+        """The name of a call. Recordings store it only as the first word of the label."""
+        return self.label.partition(" ")[0]
+
 
 class Cut(BaseModel):
     """The choices that define one power cut. Result files store it in ``Outcome.replay``."""
@@ -132,7 +137,7 @@ class BlockTrace:
             elif item.kind == "commit":
                 timeline.events.append(Event(position=position, kind="commit", label=item.label))
             elif item.action:
-                timeline.add_call(item.action, item.paths, position)
+                timeline.add_call(item.action, item.paths, position, item.system_call)
         return timeline.events
 
     def operations(self, cut: Cut) -> list[str]:

@@ -1,5 +1,6 @@
 """Describes a trace and its crash states for people: in outcomes, in replays and in the report."""
 
+from collections import Counter
 from itertools import groupby
 
 from durabench.engines.model import disk
@@ -18,13 +19,31 @@ _SHOWN_LOSSES = 3
 def events(trace: CallTrace) -> list[Event]:
     """Return the run's events for the report. The run's first operation has position 1."""
     timeline, output = Timeline(), bytearray()
-    for position, operation in enumerate(trace.steps[trace.start :], start=1):
-        if isinstance(operation.change, Print):
-            output += operation.change.text
+    sizes_bytes: Counter[int] = Counter()
+    # The operations that build the starting state have no events, but they give files their sizes.
+    for position, operation in enumerate(trace.steps, start=1 - trace.start):
+        change, file, overwrites = operation.change, None, None
+        if isinstance(change, Write | Resize):
+            file, overwrites = change.node, _overwrites(change, sizes_bytes)
+        if position < 1:
+            continue
+        if isinstance(change, Print):
+            output += change.text
             timeline.add_output(output, position)
-        elif operation.action:
-            timeline.add_call(operation.action, operation.paths, position)
+        elif action := operation.action:
+            timeline.add_call(action, operation.paths, position, operation.call, file, overwrites)
     return timeline.events
+
+
+def _overwrites(change: Write | Resize, sizes_bytes: Counter[int]) -> bool:
+    """Return whether a change destroys bytes that its file had, and update that file's size."""
+    old_bytes = sizes_bytes[change.node]
+    if isinstance(change, Resize):
+        sizes_bytes[change.node] = change.size_bytes
+        return change.size_bytes < old_bytes
+    if change.source_bytes is not None:
+        sizes_bytes[change.node] = max(old_bytes, change.offset_bytes + change.size_bytes)
+    return change.offset_bytes < old_bytes
 
 
 def point(history: History, state: ModelledState, killed: bool) -> str:

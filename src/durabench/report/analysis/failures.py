@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from durabench.records.cells import CellResult, Row, SearchResult
 from durabench.records.schema import Outcome, Trial
 from durabench.records.verdicts import EngineName, Verdict
-from durabench.report.analysis.causes import Cause, likely_cause
+from durabench.report.analysis.cause_kinds import Cause
+from durabench.report.analysis.causes import likely_cause
 
 #: Finding a cause means reading a whole trial, so it is tried for about this many states of a search.
 _STATES_TO_EXAMINE = 8
@@ -68,16 +69,25 @@ def chief_failures(cell: CellResult) -> list[Failure]:
 
 
 def _example(search: SearchResult, verdict: Verdict) -> Failure:
-    """Choose a state with this verdict, preferring one that can be replayed and has a known cause."""
+    """Choose a state with this verdict, preferring one that can be replayed and has a clear cause."""
     states = [outcome for outcome in search.outcomes if outcome.verdict is verdict]
     states = [outcome for outcome in states if outcome.replay is not None] or states
     for control in search.file.failed_controls:
         # A strategy that fails in this way with no fault at all is not failing because of the fault.
         if Row.of(control) == Row.of(states[0]) and control.verdict is verdict:
-            return Failure(search, states[0], likely_cause(control, []))
-    for outcome in states[:: max(1, len(states) // _STATES_TO_EXAMINE)]:
-        trial = search.trials.get(outcome.trial)
-        events = trial.events if trial else []
-        if cause := likely_cause(outcome, events, search.target):
-            return Failure(search, outcome, cause)
-    return Failure(search, states[0], None)
+            events = next((t.events for t in search.file.trials if t.id == control.trial), [])
+            return Failure(search, states[0], likely_cause(control, events))
+    # The earlier a fault strikes in its trial, the fewer files there are to suspect.
+    earliest = {o.trial: o for o in sorted(states, key=lambda o: o.position or 0, reverse=True)}
+    sample = [*states[:: max(1, len(states) // _STATES_TO_EXAMINE)], *earliest.values()]
+    explained = [(outcome, cause) for outcome in sample if (cause := _cause_of(outcome, search))]
+    if not explained:
+        return Failure(search, states[0], None)
+    outcome, cause = min(explained, key=lambda pair: (pair[1].kind.value, len(pair[1].paths)))
+    return Failure(search, outcome, cause)
+
+
+def _cause_of(outcome: Outcome, search: SearchResult) -> Cause | None:
+    trial = search.trials.get(outcome.trial)
+    others = [other for other in search.outcomes if other.trial == outcome.trial]
+    return likely_cause(outcome, trial.events if trial else [], search.target, others)

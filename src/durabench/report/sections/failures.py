@@ -39,7 +39,8 @@ def failure_facts(failure: Failure) -> list[tuple[str, str]]:
     """Return a name and a text for each thing that is known about the failure's crash state."""
     outcome = failure.outcome
     detail = outcome.detail
-    if len(detail) > _MOST_DETAIL_CHARACTERS:
+    # An audit has already chosen what to quote from its check's output, and the end may matter most.
+    if len(detail) > _MOST_DETAIL_CHARACTERS and outcome.verdict is not Verdict.FAILED:
         detail = f"{detail[:_MOST_DETAIL_CHARACTERS]}..."
     facts = [("When", outcome.point), ("Steps", _steps(outcome)), ("Found", detail)]
     if failure.cause:

@@ -1,0 +1,37 @@
+"""The mistakes that a report can name as the cause of an unsafe crash state."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class CauseKind(Enum):
+    """One well-known mistake. Of a search's states, the report shows one with the earliest kind here."""
+
+    CHANGES_VALUES = auto()
+    SORTS_AS_TEXT = auto()
+    HIDES_ERROR = auto()
+    TRIPS_OVER_LEFTOVERS = auto()
+    COPIES_INTO_PLACE = auto()
+    OVERWRITES_IN_PLACE = auto()
+    WRITES_AFTER_FLUSH = auto()
+    RENAMES_BEFORE_FLUSH = auto()
+    NEVER_FLUSHES_FILE = auto()
+    DELETES_EARLY = auto()
+    NEVER_FLUSHES_DIRECTORY = auto()
+    FLUSHES_DISABLED = auto()
+    NO_JOURNAL = auto()
+    MOVES_POINTER_EARLY = auto()
+    REPLACES_FILES_SEPARATELY = auto()
+    EXPOSES_INCOMPLETE_FILE = auto()
+    COUNTS_ON_UNFLUSHED_NAME = auto()
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a crash state was probably unsafe, and what to change."""
+
+    kind: CauseKind
+    #: The files that the mistake harmed in this state. It is empty if the fault is not in any file.
+    paths: tuple[str, ...]
+    explanation: str
+    fix: str
