@@ -34,7 +34,9 @@ REFUSED = "refused"
 def set_environment(monkeypatch):
     def set_to(variables):
         for name in (FORCE_ON, FORCE_OFF):
-            monkeypatch.setenv(name, variables.get(name, "0"))
+            monkeypatch.delenv(name, raising=False)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
 
     set_to({})
     return set_to
@@ -67,7 +69,7 @@ def ours(path, *arguments, **options):
         raise
     except Exception as error:
         message = f"{error} {getattr(error, '__notes__', '')}"
-        assert str(path) in message or "both set" in message
+        assert str(path) in message or "both were set" in message
         return REFUSED
     return summary(loaded)
 
@@ -93,7 +95,7 @@ def test_other_devices(tmp_path, name, location):
     assert ours(path, location, weights_only=False) == torchs(path, location, weights_only=False)
 
 
-@pytest.mark.parametrize("value", ["y", "Yes", "TRUE", "on", "2", " 1", ""])
+@pytest.mark.parametrize("value", ["y", "Yes", "TRUE", "on", "0", "2", " 1", ""])
 @pytest.mark.parametrize(("variable", "asked"), [(FORCE_ON, False), (FORCE_OFF, None)])
 def test_the_variables_are_spelt_as_for_torch(tmp_path, set_environment, variable, asked, value):
     path = written(tmp_path, "object.pt")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -29,7 +30,9 @@ def path(tmp_path):
 
 
 def holds(path, state):
-    return torch.equal(durabench.load(path)["weight"], state["weight"])
+    # In torch 2.6, a parallel operation such as torch.equal hangs in a forked child.
+    loaded, saved = durabench.load(path)["weight"].numpy(), state["weight"].numpy()
+    return loaded.dtype == saved.dtype and np.array_equal(loaded, saved)
 
 
 def attempt(path):
@@ -106,10 +109,12 @@ def test_a_full_disk(tmp_path):
 
 
 def test_a_short_write_is_not_taken_for_a_whole_one(path):
+    state = {"weight": noise(2 << 20)}
+
     def limited():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         with pytest.raises(OSError, match="too large"):
-            durabench.save({"weight": noise(2 << 20)}, path)
+            durabench.save(state, path)
 
     call_forked(limited, 60)
     assert holds(path, OLD)

@@ -1,35 +1,42 @@
-"""Decides whether a load may run a file's code, by the same rules as ``torch.load``."""
+"""Decides whether a load may run a file's code, by the same rules as ``torch.load``.
 
+Two environment variables can overrule the caller. Releases of torch differ in which values they
+take for "yes", so when one is set, torch is given a tiny file to see what it does.
+"""
+
+import io
 import os
-import warnings
+import pickle
+
+import torch
 
 _FORCE_ON = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 _FORCE_OFF = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+
+
+class _Probe:
+    """A harmless class that ``weights_only`` refuses, since no user has it among the allowed ones."""
 
 
 def resolve(asked: bool | None) -> bool:
     """Return the ``weights_only`` that holds, given the caller's and the environment's.
 
     One variable turns it on whatever the caller asked. The other turns it off, but only for a
-    caller that did not ask.
+    caller that did not ask. If both are set, torch raises ``RuntimeError``.
     """
-    if _is_set(_FORCE_ON) and _is_set(_FORCE_OFF):
-        raise RuntimeError(f"{_FORCE_ON} and {_FORCE_OFF} are both set. Unset one of them.")
-    if _is_set(_FORCE_ON):
+    if _FORCE_ON not in os.environ and _FORCE_OFF not in os.environ:
+        return asked is None or bool(asked)
+    file = io.BytesIO()
+    torch.save(_Probe, file)
+    file.seek(0)
+    try:
+        torch.load(file, weights_only=asked, mmap=False)
+    except pickle.UnpicklingError:
         return True
-    if asked is not None:
-        return bool(asked)
-    if _is_set(_FORCE_OFF):
-        warnings.warn(f"{_FORCE_OFF} is set, so this load has weights_only=False.", stacklevel=3)
-        return False
-    return True
+    return False
 
 
 def way_out() -> str:
     """Return a sentence that says how to load a file that ``weights_only`` refuses."""
-    unset = f"unset {_FORCE_ON} and " if _is_set(_FORCE_ON) else ""
+    unset = f"unset {_FORCE_ON} and " if resolve(asked=False) else ""
     return f"If you trust whoever made the file, {unset}load it with weights_only=False."
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "true")
