@@ -5,6 +5,7 @@ import json
 
 from rich.console import Console
 
+from durabench.records.host_load import HostLoad
 from durabench.records.schema import (
     BankFacts,
     Baseline,
@@ -23,6 +24,16 @@ from durabench.report.load.results import load_results
 DISK = Target(name="disk", filesystem="ext4", mount_options="rw,relatime", device="/dev/vda")
 MEMORY = Target(name="memory", filesystem="tmpfs", volatile=True)
 JITTER = (1.0, 1.02, 0.98, 1.01, 0.99)
+QUIET = HostLoad(
+    window_s=10, cores=2, own_cpu_s=9, other_cpu_s=0.2, own_io_bytes=GIB, other_io_bytes=MIB
+)
+BUSY = QUIET.model_copy(update={"own_cpu_s": 5, "other_cpu_s": 15})
+BUSY_DISK = QUIET.model_copy(update={"other_io_bytes": 2 * GIB})
+
+
+def under(load, records):
+    """Return timings or baselines as if they were taken under this load."""
+    return [record.model_copy(update={"load": load}) for record in records]
 
 
 def image(filesystem):

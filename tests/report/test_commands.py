@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from durabench.cli.app import build
 from durabench.records.errors import BadInputError
-from tests.report.canned import crashed, typical, write
+from tests.report.canned import BUSY, DISK, crashed, image, timings, typical, under, write
 
 VERSION_1 = Path(__file__).with_name("version-1.jsonl")
 
@@ -96,3 +96,61 @@ def test_compare_exits_with_3_for_a_new_cell_that_is_unknown(result):
     new = write(result.with_name("new.jsonl"), typical() + crashed("x", kill="untested"))
     assert durabench("compare", result, result, "--fail-on-worse-verdict").exit_code == 0
     assert durabench("compare", result, new, "--fail-on-worse-verdict").exit_code == 3
+
+
+@pytest.mark.parametrize(("load", "status"), [(None, 1), (BUSY, 3)])
+def test_compare_does_not_fail_a_busy_host(tmp_path, load, status):
+    old = write(tmp_path / "old.jsonl", [DISK, *timings("x", 1)])
+    new = write(tmp_path / "new.jsonl", [DISK, *under(load, timings("x", 3))])
+    assert durabench("compare", old, new, "--fail-on-slowdown", "10%").exit_code == status
+
+
+@pytest.fixture
+def filesystems(tmp_path, monkeypatch):
+    """A result as ``run /mnt/a --fs ext4 --fs ext4:data=journal --fs xfs`` writes it."""
+    monkeypatch.chdir(tmp_path)
+    records = typical(DISK.model_copy(update={"name": "/mnt/a", "directory": "/mnt/a"}))
+    for slowdown, name in enumerate(("ext4", "ext4:data=journal", "xfs"), start=2):
+        target = image(name).model_copy(update={"name": f"{name} image on /mnt/a"})
+        records += typical(target, slowdown)
+    return write(tmp_path / "fs.jsonl", records)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "pairs"),
+    [
+        ("--target ext4 --target XFS", ["ext4 (old) and xfs (new)"]),
+        ("--target /mnt/a/ --target journal", ["/mnt/a (old) and ext4:data=journal (new)"]),
+        ("--target xfs", ["xfs (old) and ext4 (new)", "xfs (old) and ext4:data=journal (new)"]),
+        ("", ["ext4 (old) and ext4:data=journal (new)", "ext4 (old) and xfs (new)"]),
+        ("fs.jsonl --target xfs", ["xfs"]),
+        ("fs.jsonl --target xfs --target ext4", ["xfs (old) and ext4 (new)"]),
+    ],
+)
+def test_compare_takes_one_file_and_short_names(filesystems, arguments, pairs):
+    assert (
+        durabench("compare", filesystems, *arguments.split(), "--markdown", "c.md").exit_code == 0
+    )
+    lines = Path("c.md").read_text().replace(" image on /mnt/a", "").splitlines()
+    assert [line for line in lines if line.endswith(", 2 GiB")] == [
+        f"### {p}, 2 GiB" for p in pairs
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--target image", "fits several targets"),
+        ("--target zfs", "has no target 'zfs'"),
+        ("--target xfs --target ext4 --target xfs", "at most twice"),
+        ("--label a --label b", "one --label for each file"),
+    ],
+)
+def test_compare_does_not_guess_a_target(filesystems, arguments, cause):
+    with pytest.raises(BadInputError, match=cause):
+        durabench("compare", filesystems, *arguments.split())
+
+
+def test_one_target_has_nothing_to_be_compared_with(result):
+    with pytest.raises(BadInputError, match="Name a second result file"):
+        durabench("compare", result)

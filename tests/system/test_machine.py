@@ -2,7 +2,12 @@ from importlib import metadata
 from pathlib import Path
 
 from durabench.system.linux.mount_table import Mount
-from durabench.system.machine import available_memory_bytes, cgroup_limits, describe_machine
+from durabench.system.machine import (
+    available_memory_bytes,
+    cgroup_limits,
+    cgroup_throttled_s,
+    describe_machine,
+)
 
 
 def write(folder, **files):
@@ -38,3 +43,15 @@ def test_version_1_in_a_container_that_sees_its_own_branch(tmp_path):
     ]
     membership = "4:memory:/docker/abc\n1:cpu:/docker/abc\n0::/"
     assert list(cgroup_limits(membership, mounts)) == [(1000, 400)]
+
+
+def test_throttled_time_is_read_in_both_versions(tmp_path):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/cpu.stat").write_text("usage_usec 9\nthrottled_usec 2000000\n")
+    (tmp_path / "job/step/cpu.stat").write_text("nr_throttled 7\nthrottled_usec 500000\n")
+    version_2 = [Mount(tmp_path, "cgroup2", "cgroup2", ("rw",))]
+    assert cgroup_throttled_s("0::/job/step", version_2) == 2.5
+    assert cgroup_throttled_s("0::/other", version_2) == 0
+    (tmp_path / "cpu.stat").write_text("throttled_time 3000000000\n")
+    version_1 = [Mount(tmp_path, "cgroup", "cgroup", ("rw", "cpu", "cpuacct"))]
+    assert cgroup_throttled_s("4:memory:/job\n1:cpu,cpuacct:/", version_1) == 3

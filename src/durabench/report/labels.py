@@ -5,7 +5,7 @@ from collections import defaultdict
 from durabench.records.cells import CellResult, Level, Row, SearchResult
 from durabench.records.schema import Target
 from durabench.records.sizes import format_size
-from durabench.records.verdicts import Fault, Verdict
+from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.wording import counted, listed
 from durabench.snippets.recipes import RECIPES
 
@@ -14,6 +14,12 @@ FAULT_NAMES = {
     Fault.KILL: "Kill",
     Fault.IO_ERROR: "I/O error",
     Fault.POWER_CUT: "Power cut",
+}
+_METHODS = {
+    EngineName.LIVE: "real",
+    EngineName.BLOCK: "disk image",
+    EngineName.MODEL: "simulated",
+    EngineName.PLUG: "pulled plug",
 }
 _MOST_SIZES_LISTED = 2
 
@@ -52,22 +58,30 @@ def cell_title(cell: CellResult) -> str:
     return f"{row_name(cell.row)} on {cell.row.target}, {fault}"
 
 
-def _engine_label(search: SearchResult) -> str:
-    """Name the engine, and its filesystem where that was not the target's own."""
+def _with_filesystem(label: str, search: SearchResult) -> str:
+    """Add the search's filesystem, where that was not the target's own."""
     filesystem = search.outcomes[0].filesystem
-    own = filesystem == search.target.filesystem
-    return str(search.engine) if own else f"{search.engine} on {filesystem}"
+    return label if filesystem == search.target.filesystem else f"{label} on {filesystem}"
 
 
 def engines_and_sizes(*searches: SearchResult) -> str:
     """Say what verdicts rest on: each engine, with the sizes of bank that it tried."""
-    sizes_by_engine: dict[str, set[int]] = defaultdict(set)
-    for search in searches:
-        sizes_by_engine[_engine_label(search)].add(search.outcomes[0].size_bytes)
+    return _with_sizes([(str(search.engine), search) for search in searches])
+
+
+def methods_and_sizes(*searches: SearchResult) -> str:
+    """Say the same in plain words, for a reader who has not yet met the engines' names."""
+    return _with_sizes([(_METHODS[search.engine], search) for search in searches])
+
+
+def _with_sizes(labelled: list[tuple[str, SearchResult]]) -> str:
+    sizes_by_label: dict[str, set[int]] = defaultdict(set)
+    for label, search in labelled:
+        sizes_by_label[_with_filesystem(label, search)].add(search.outcomes[0].size_bytes)
     # An audited program has no bank, so its size is recorded as zero.
     return ", ".join(
-        f"{engine} at {_size_range(sorted(sizes))}" if any(sizes) else engine
-        for engine, sizes in sizes_by_engine.items()
+        f"{label} at {_size_range(sorted(sizes))}" if any(sizes) else label
+        for label, sizes in sizes_by_label.items()
     )
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from durabench.records.host_load import HostLoad
 from durabench.records.schema import Baseline, Note, Record, Timing
 from durabench.records.verdicts import EngineName, Fault
 from durabench.runs.candidates import StrategyCandidate
@@ -18,14 +19,19 @@ from durabench.runs.plan import TimingSettings
 from durabench.runs.sharing import fresh_for
 from durabench.runs.watcher import Watcher
 from durabench.storage.storage import Storage
+from durabench.subjects.blame import Workplace
 from durabench.subjects.judgement import Judgement, without_path
 from durabench.subjects.resume import judge_loaded, load_failed, save_failed
 from durabench.subjects.strategy import room_bytes
 from durabench.system.processes.children import ChildError, call_forked
 from durabench.system.processes.teams import Team
 from durabench.timing.baseline import Raw, raw_write
+from durabench.timing.load_meter import LoadMeter
 from durabench.timing.restore import Restored, restore
 from durabench.timing.saver import Saved, TimedWriter, started_saver
+
+#: Reading the machine's load rests the drive for a moment, so a sustained run does it only this often.
+_SUSTAINED_LOAD_INTERVAL_S = 5.0
 
 
 class Sample:
@@ -38,9 +44,12 @@ class Sample:
         self._shard, self._limit_s = settings.bank.shard(team.rank, team.size), settings.limit_s
         self._cell = replace(candidate, bank=settings.bank).cell(candidate.storage)
         self._directory = directory
+        size_bytes = settings.bank.size_bytes
+        self.place = Workplace(directory, size_bytes, room_bytes(self._strategy, size_bytes))
         self._process = ExitStack()
         self._writer: TimedWriter
         self._saved: list[Saved]
+        self._meter = LoadMeter(team, self._storage.directory, directory)
         #: The timings and failures so far, which the caller stores.
         self.records: list[Record] = []
 
@@ -68,6 +77,10 @@ class Sample:
     def stop(self) -> None:
         self._process.close()
 
+    def load(self) -> HostLoad | None:
+        """Return what other work did since the round began, or since this was last called."""
+        return self._meter.take()
+
     def timing(self, round_number: int, **more: Any) -> Timing:
         slowest = max(self._saved, key=lambda saved: saved.durable_s)
         return Timing(
@@ -90,7 +103,7 @@ class Sample:
         try:
             shards = self._team.together(lambda: restore(*saved, self._limit_s, join))
         except ChildError as error:
-            self.fail(load_failed(step, error))
+            self.fail(load_failed(step, error, self.place))
             return None
         judgement = judge_loaded(step, [shard.loaded for shard in shards])
         if judgement.verdict.unsafe:
@@ -99,8 +112,10 @@ class Sample:
         return shards
 
     def finish(self, round_number: int) -> None:
+        self._meter.pause()
         # The writer ends first, so that its bank and the restored one never share the memory.
         self._team.together(self.stop)
+        self._meter.start()
         cold = all(self._team.gather(self._storage.evict(self._directory)))
         if shards := self.verified():
             timing = self.timing(
@@ -108,6 +123,7 @@ class Sample:
                 restore_s=max(shard.seconds for shard in shards),
                 restore_cold=cold,
                 restore_memory_bytes=sum(shard.memory_bytes for shard in shards),
+                load=self.load(),
             )
             self.records.append(timing)
 
@@ -126,7 +142,7 @@ def sample(settings: TimingSettings, team: Team, candidate: StrategyCandidate) -
         try:
             yield current
         except ChildError as error:
-            current.fail(save_failed(error))
+            current.fail(save_failed(error, current.place))
         finally:
             current.stop()
 
@@ -148,11 +164,15 @@ def time_sustained(
     with sample(settings, team, candidate) as current:
         current.prime()
         started_s = time.monotonic()
+        load_due_s = 0.0
         for round_number in itertools.count(1):
             at_s = time.monotonic() - started_s
-            watcher.states(int(at_s), int(settings.sustain_s))
+            watcher.states(int(at_s), int(settings.sustain_s), "s")
             current.save()
-            yield current.timing(round_number, sustained_at_s=at_s)
+            load = None
+            if team.gather(at_s >= load_due_s)[0]:
+                load, load_due_s = current.load(), at_s + _SUSTAINED_LOAD_INTERVAL_S
+            yield current.timing(round_number, sustained_at_s=at_s, load=load)
             if team.gather(time.monotonic() - started_s >= settings.sustain_s)[0]:
                 break
             current.advance()
@@ -179,12 +199,14 @@ def time_baseline(
             path, seed = scratch / f"raw-{team.rank}", shard.seed + round_number
             return raw_write(path, max(shard.size_bytes, 1), seed, io_mode == "direct")
 
+        meter = LoadMeter(team, storage.directory, scratch)
         try:
             shards = team.together(lambda: call_forked(write, settings.limit_s))
         except ChildError as error:
             reason = without_path(str(error), scratch)
             return [*records, Note(message=f"The {io_mode} baseline on {target.name} {reason}.")]
-    if all(shards):
+        if not all(shards):
+            return records
         slowest = max(filter(None, shards), key=lambda raw: raw.write_s + raw.flush_s)
         baseline = Baseline(
             target=target.name,
@@ -195,6 +217,6 @@ def time_baseline(
             write_s=slowest.write_s,
             flush_s=slowest.flush_s,
             io_mode=io_mode,
+            load=meter.take(),
         )
-        records.append(baseline)
-    return records
+    return [*records, baseline]

@@ -1,4 +1,4 @@
-"""Facts about this machine, and the memory that a run may really use."""
+"""Facts about this machine, and the limits that its cgroups put on a run."""
 
 import os
 import platform
@@ -22,6 +22,8 @@ _CGROUP_FILES = (
     ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+#: The key in ``cpu.stat`` for the time spent throttled, in cgroup versions 2 and 1, with its unit.
+_THROTTLED_UNITS_S = {"throttled_usec": 1e-6, "throttled_time": 1e-9}
 
 
 def describe_machine(libraries: Iterable[str] = ()) -> Machine:
@@ -57,7 +59,7 @@ def cgroup_limits(membership: str, mounts: list[Mount]) -> Iterator[tuple[int, i
 
     ``membership`` is the text of the process's ``/proc/PID/cgroup``.
     """
-    for folder in _cgroup_folders(membership, mounts):
+    for folder in _cgroup_folders("memory", membership, mounts):
         for limit_file, usage_file, prefix in _CGROUP_FILES:
             limit, usage = text_or_empty(folder / limit_file), text_or_empty(folder / usage_file)
             if limit.isdigit() and usage.isdigit():
@@ -69,12 +71,28 @@ def cgroup_limits(membership: str, mounts: list[Mount]) -> Iterator[tuple[int, i
                 yield int(limit), max(int(usage) - cache_bytes, 0)
 
 
-def _cgroup_folders(membership: str, mounts: list[Mount]) -> Iterator[Path]:
-    """Yield the folders of a process's memory cgroup and of its ancestors, in version 1 or 2."""
+def throttled_s() -> float:
+    """Return how long CPU limits have so far kept this process's cgroup from running."""
+    return cgroup_throttled_s(text_or_empty(Path("/proc/self/cgroup")), mount_table())
+
+
+def cgroup_throttled_s(membership: str, mounts: list[Mount]) -> float:
+    """Add up the time that a cgroup and its ancestors were throttled, as any of them may set a limit."""
+    total_s = 0.0
+    for folder in _cgroup_folders("cpu", membership, mounts):
+        for line in text_or_empty(folder / "cpu.stat").splitlines():
+            key, _, value = line.partition(" ")
+            if key in _THROTTLED_UNITS_S:
+                total_s += int(value) * _THROTTLED_UNITS_S[key]
+    return total_s
+
+
+def _cgroup_folders(controller: str, membership: str, mounts: list[Mount]) -> Iterator[Path]:
+    """Yield the folders of a process's cgroup and of its ancestors, in version 1 or 2."""
     for line in membership.splitlines():
         _, controllers, name = line.split(":", 2)
         for mount in mounts:
-            version_1 = "memory" in controllers.split(",") and "memory" in mount.options
+            version_1 = controller in controllers.split(",") and controller in mount.options
             if mount.filesystem != ("cgroup" if version_1 else "cgroup2"):
                 continue
             if controllers and not version_1:

@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 
@@ -53,6 +54,30 @@ def test_the_answers(tmp_path):
     assert "Whether a drive honours flushes" in text
 
 
+def first_screen(results):
+    return words(printed(summary(results))).partition("Code to paste")[0].partition("Timings")[0]
+
+
+def test_the_first_screen_uses_no_word_that_it_does_not_explain(tmp_path):
+    bank = BankFacts(shape="llama3-8b", size_bytes=2 * GIB, tensors=9, scale=0.019)
+    records = typical() + search("overwrite", "kill", ["lost"], "model")
+    text = first_screen(loaded(tmp_path, records, bank=bank))
+    assert re.findall(r"\b(?:live|block|model|bank)\b", text) == []
+    assert "simulated at 4 MiB" in text
+    assert "The stall is" in text
+    assert "Goodput is" in text
+    gap = search("durable", "kill", ["untested"], "model", detail="The model needs ptrace.")
+    assert "The model simulates" in first_screen(loaded(tmp_path, records + gap))
+
+
+@pytest.mark.parametrize(
+    ("kill", "safe_after"), [("intact", "at once"), ("lost", "never"), ("untested", "unknown")]
+)
+def test_only_a_safe_strategy_is_said_to_be_safe_after_some_time(tmp_path, kill, safe_after):
+    records = [DISK, *timings("overwrite", 0.6, 0.65), *crashed("overwrite", kill=kill)]
+    assert f"plain torch.save 600 ms {safe_after} 32 MiB" in first_screen(loaded(tmp_path, records))
+
+
 def test_the_projection_scales_to_the_users_job(tmp_path):
     results = loaded(tmp_path, [DISK, *timings("durable", 1), *crashed("durable")])
     text = words(printed(summary(results, TrainingJob(checkpoint_bytes=120 * GIB))))
@@ -85,7 +110,7 @@ def test_the_scale_and_the_sampling_are_stated(tmp_path):
     bank = BankFacts(shape="llama3-8b", size_bytes=2 * GIB, tensors=9, scale=0.019)
     records = typical() + search("durable", "kill", ["intact"], "model", total=50)
     text = words(printed(summary(loaded(tmp_path, records, bank=bank))))
-    assert "llama3-8b at its real size: the bank is 2 GiB, a scale of 0.019" in text
+    assert "llama3-8b at its real size: the test checkpoint is 2 GiB, a scale of 0.019" in text
     assert "25 crash states tried, of 74" in text
 
 

@@ -1,6 +1,7 @@
 """Turns a comparison into a pass or a failure, for CI. What could not be checked is never a pass."""
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from durabench.records.cells import CellResult, Level
@@ -10,6 +11,7 @@ from durabench.report.analysis.comparison import Comparison
 from durabench.report.analysis.intervals import FEWEST_ROUNDS
 from durabench.report.analysis.verdict_changes import Direction
 from durabench.report.labels import cell_title, verdict_words
+from durabench.report.wording import listed
 
 _PERCENTAGE = re.compile(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)\s*%")
 _FAILED_STATUS, _UNCHECKED_STATUS = 1, 3
@@ -56,15 +58,26 @@ def check(comparison: Comparison, max_slowdown: float | None, verdicts: bool) ->
 def _check_times(comparison: Comparison, max_slowdown: float, found: RegressionCheck) -> None:
     changes = [(p.new_target, c) for p in comparison.pairs for c in p.times if not c.raw]
     too_few_rounds = False
+    busy_runs: dict[str, list[str]] = defaultdict(list)
     for target, change in changes:
         what = f"{change.name} on {target} at {change.size_label}, {change.measure_label}"
         interval = change.ratio.interval
         too_few_rounds |= interval is None
         if change.why_incomparable:
             found.unchecked.append(f"{what}: {change.why_incomparable}.")
-        elif interval and min(interval) > 1 + max_slowdown:
+        elif interval and min(interval) > 1 + max_slowdown and not change.new.busy:
             allowed = f"{max_slowdown * 100:g}%"
             found.regressions.append(f"{what}: {change.ratio}, over the {allowed} allowed.")
+        elif interval and change.old.busy:
+            # The old times may be too long, and a real slowdown could hide behind them.
+            busy_runs["old"].append(change.name)
+        elif interval and change.new.busy and max(interval) > 1 + max_slowdown:
+            busy_runs["new"].append(change.name)
+    for side, names in busy_runs.items():
+        found.unchecked.append(
+            f"The host was busy while the {side} run timed {listed(names)}, so a slowdown can be "
+            "neither shown nor ruled out. Make that run again on a quiet machine."
+        )
     if too_few_rounds:
         found.unchecked.append(
             f"Too few rounds to show a slowdown. Run both with --rounds {FEWEST_ROUNDS} or more."

@@ -9,7 +9,7 @@ from durabench.report.analysis.time_changes import TimeChange, time_changes
 from durabench.report.analysis.timings import timed_strategies, timing_groups
 from durabench.report.analysis.verdict_changes import VerdictChange, verdict_changes
 from durabench.report.labels import row_name, strategy_name
-from durabench.report.load.results import Results
+from durabench.report.load.results import Results, with_targets
 from durabench.report.wording import listed
 
 #: Targets are paired by each of these sets of ``Target`` fields in turn, from the strictest.
@@ -82,6 +82,35 @@ class Comparison:
 
 def compare(old: Results, new: Results) -> Comparison:
     """Set two results side by side. It is bad input if they have nothing in common."""
+    return _compared(old, new, _paired_targets(old, new))
+
+
+def compare_within(results: Results, old_target: str | None = None) -> Comparison:
+    """Set one target of a single file against each of its peers.
+
+    With none named, it is the first that has a peer of its own kind. Images and directories are
+    compared with each other only if there is nothing else to compare.
+    """
+    timed = [group.target for group in timing_groups(results)]
+    names = list(dict.fromkeys(timed or results.targets))
+
+    def peers(name: str) -> list[str]:
+        image = results.targets[name].image
+        return [other for other in names if other != name and results.targets[other].image == image]
+
+    if old_target is None:
+        old_target = next(filter(peers, names), names[0] if names else "")
+    others = [name for name in names if name != old_target]
+    if not others:
+        raise BadInputError(
+            f"{results.sources[0].path} has no two targets to compare. Name a second result file."
+        )
+    others = peers(old_target) or others
+    old, new = with_targets(results, [old_target]), with_targets(results, others)
+    return _compared(old, new, [(old_target, name) for name in others])
+
+
+def _compared(old: Results, new: Results, targets: list[tuple[str, str]]) -> Comparison:
     pairs = [
         TargetPair(
             old_target,
@@ -89,7 +118,7 @@ def compare(old: Results, new: Results) -> Comparison:
             time_changes(old, old_target, new, new_target),
             verdict_changes(old.safety, old_target, new.safety, new_target),
         )
-        for old_target, new_target in _paired_targets(old, new)
+        for old_target, new_target in targets
     ]
     if not any(pair.has_common_ground for pair in pairs):
         raise BadInputError(

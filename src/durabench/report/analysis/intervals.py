@@ -33,6 +33,8 @@ class Ranking(StrEnum):
     SLOWER = "slower"
     TOO_CLOSE = "too close to call"
     TOO_FEW_ROUNDS = "too few rounds"
+    #: The interval shows a difference, but other work competed with the slower side.
+    BUSY_HOST = "unclear: busy host"
 
 
 @dataclass(frozen=True)

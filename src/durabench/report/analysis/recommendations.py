@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from durabench.records.cells import Level, Row
 from durabench.records.targets import why_not_durable
-from durabench.report.analysis.intervals import Ranking, ratio
+from durabench.report.analysis.fair_times import fair_ranking, fair_times, taken_in_turns
+from durabench.report.analysis.intervals import Ranking
 from durabench.report.analysis.timings import Measure, StrategyTimings, TimingGroup, timing_groups
 from durabench.report.load.results import Results
 
@@ -60,7 +61,9 @@ def _usefulness(recommendation: Recommendation) -> tuple[bool, int, int, int]:
 
 def _recommend_from(group: TimingGroup, results: Results) -> Recommendation:
     if safe := [t for t in group.strategies if results.safety.level_of(t.row) is Level.SAFE]:
-        return Recommendation(group, _fastest(safe, "stall_s"), _fastest(safe, "durable_s"))
+        in_turns = taken_in_turns(results.files_that_timed([group.target]))
+        least_stall = _fastest(safe, "stall_s", in_turns)
+        return Recommendation(group, least_stall, _fastest(safe, "durable_s", in_turns))
     return Recommendation(group, why_none=_why_none_is_safe(group, results))
 
 
@@ -76,12 +79,14 @@ def _why_none_is_safe(group: TimingGroup, results: Results) -> str:
     return "No strategy was shown to be safe under all three faults: see what was not tested."
 
 
-def _fastest(strategies: list[StrategyTimings], measure: Measure) -> FastestStrategy:
+def _fastest(
+    strategies: list[StrategyTimings], measure: Measure, in_turns: bool
+) -> FastestStrategy:
     best, *others = sorted(strategies, key=lambda timings: timings.median_s(measure))
     if not others:
         return FastestStrategy(best)
     second = others[0]
-    ranking = ratio(second.samples(measure), best.samples(measure)).ranking
+    ranking = fair_ranking(*(fair_times(t.measured(measure), in_turns) for t in (second, best)))
     if ranking is Ranking.SLOWER:
         return FastestStrategy(best)
     # The medians and the interval can disagree about which is faster, and then neither is trusted.

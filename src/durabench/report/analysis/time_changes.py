@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from durabench.records.targets import why_not_durable
-from durabench.report.analysis.intervals import Ratio, ratio
+from durabench.report.analysis.fair_times import FairTimes, fair_ranking, fair_times, taken_in_turns
+from durabench.report.analysis.intervals import Ranking, Ratio, ratio
 from durabench.report.analysis.timings import Measure, TimingGroup, timing_groups
 from durabench.report.labels import strategy_name
 from durabench.report.load.results import Results
@@ -18,8 +19,8 @@ class TimeChange:
     size_label: str
     #: Which time this is, in a word. For a raw write it is the I/O mode.
     measure_label: str
-    old_s: list[float]
-    new_s: list[float]
+    old: FairTimes
+    new: FairTimes
     #: Why the two cannot be ranked whatever their values, or nothing if they can.
     why_incomparable: str = ""
     #: A raw write measures the storage alone. It may explain a slowdown, but never fails a check.
@@ -27,7 +28,11 @@ class TimeChange:
 
     @property
     def ratio(self) -> Ratio:
-        return ratio(self.new_s, self.old_s)
+        return ratio(self.new.samples_s, self.old.samples_s)
+
+    @property
+    def ranking(self) -> Ranking:
+        return fair_ranking(self.new, self.old)
 
 
 def time_changes(old: Results, old_target: str, new: Results, new_target: str) -> list[TimeChange]:
@@ -40,12 +45,15 @@ def time_changes(old: Results, old_target: str, new: Results, new_target: str) -
         "restore_s": "restore",
     }
     shapes = {file.run.bank.shape for file in [*old.sources, *new.sources] if file.run.bank}
+    in_turns = taken_in_turns([*old.sources, *new.sources])
     changes: list[TimeChange] = []
     new_groups = _groups_on(new, new_target)
     for key, old_group in _groups_on(old, old_target).items():
         if new_group := new_groups.get(key):
-            changes += _of_strategies(old_group, new_group, labels, shapes_differ=len(shapes) > 1)
-            changes += _of_raw_writes(old_group, new_group)
+            changes += _of_strategies(
+                old_group, new_group, labels, in_turns, shapes_differ=len(shapes) > 1
+            )
+            changes += _of_raw_writes(old_group, new_group, in_turns)
     return changes
 
 
@@ -54,7 +62,11 @@ def _groups_on(results: Results, target: str) -> dict[tuple[int, int], TimingGro
 
 
 def _of_strategies(
-    old: TimingGroup, new: TimingGroup, labels: dict[Measure, str], shapes_differ: bool
+    old: TimingGroup,
+    new: TimingGroup,
+    labels: dict[Measure, str],
+    in_turns: bool,
+    shapes_differ: bool,
 ) -> Iterator[TimeChange]:
     new_by_code = {timings.row.code: timings for timings in new.strategies}
     for before in old.strategies:
@@ -67,14 +79,12 @@ def _of_strategies(
                 why = "another bank shape"
             elif measure == "restore_s" and before.restore_warm != after.restore_warm:
                 why = "warm against cold"
-            old_s, new_s = before.samples(measure), after.samples(measure)
-            if old_s and new_s:
-                yield TimeChange(
-                    strategy_name(before.row), old.size_label, label, old_s, new_s, why
-                )
+            was, now = (fair_times(side.measured(measure), in_turns) for side in (before, after))
+            if was.samples_s and now.samples_s:
+                yield TimeChange(strategy_name(before.row), old.size_label, label, was, now, why)
 
 
-def _of_raw_writes(old: TimingGroup, new: TimingGroup) -> Iterator[TimeChange]:
+def _of_raw_writes(old: TimingGroup, new: TimingGroup, in_turns: bool) -> Iterator[TimeChange]:
     for io_mode in sorted(old.baselines.keys() & new.baselines.keys()):
-        old_s, new_s = old.raw_samples(io_mode), new.raw_samples(io_mode)
-        yield TimeChange("raw write", old.size_label, io_mode, old_s, new_s, raw=True)
+        was, now = (fair_times(side.raw_measured(io_mode), in_turns) for side in (old, new))
+        yield TimeChange("raw write", old.size_label, io_mode, was, now, raw=True)

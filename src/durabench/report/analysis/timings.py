@@ -14,6 +14,7 @@ from durabench.records.cells import Row
 from durabench.records.results import ResultFile
 from durabench.records.schema import Baseline, Timing
 from durabench.records.sizes import format_size
+from durabench.report.analysis.fair_times import Measured
 from durabench.report.analysis.intervals import TICK_S
 from durabench.report.load.results import Results
 
@@ -32,8 +33,11 @@ class StrategyTimings:
     size_bytes: int
     rounds: list[Timing]
 
+    def measured(self, measure: Measure) -> list[Measured]:
+        return [(value, t.load) for t in self.rounds if (value := getattr(t, measure)) is not None]
+
     def samples(self, measure: Measure) -> list[float]:
-        return [value for t in self.rounds if (value := getattr(t, measure)) is not None]
+        return [time_s for time_s, _ in self.measured(measure)]
 
     def median_s(self, measure: Measure) -> float:
         return median(self.samples(measure))
@@ -100,8 +104,11 @@ class TimingGroup:
         size = format_size(self.size_bytes)
         return f"{size} over {self.ranks} ranks" if self.ranks > 1 else size
 
+    def raw_measured(self, io_mode: str) -> list[Measured]:
+        return [(raw.write_s + raw.flush_s, raw.load) for raw in self.baselines[io_mode]]
+
     def raw_samples(self, io_mode: str) -> list[float]:
-        return [baseline.write_s + baseline.flush_s for baseline in self.baselines[io_mode]]
+        return [time_s for time_s, _ in self.raw_measured(io_mode)]
 
     def raw_bytes_per_s(self, io_mode: str) -> float:
         return self.size_bytes / max(median(self.raw_samples(io_mode)), TICK_S)

@@ -5,6 +5,7 @@ from statistics import median, quantiles
 
 from durabench.records.schema import Note
 from durabench.records.sizes import GIB, MIB
+from durabench.report.analysis.load_summary import LoadSummary
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup, timing_groups
 from durabench.report.labels import row_name
 from durabench.report.load.results import Results
@@ -26,10 +27,19 @@ def recorded_warnings(results: Results) -> list[Note]:
 
 def all_warnings(results: Results) -> list[Note]:
     """Return the recorded notes, followed by whatever looks wrong in the timings."""
-    notes = recorded_warnings(results)
+    notes = [*recorded_warnings(results), *_about_load(results)]
     for group in timing_groups(results):
         notes += _about_timings(group, in_memory=results.targets[group.target].volatile)
     return list(dict.fromkeys(notes))
+
+
+def _about_load(results: Results) -> Iterator[Note]:
+    for file in results.sources:
+        if (load := LoadSummary.of(file)).busy:
+            yield Note(
+                message=f"Busy host in {file.path.name}: {load.causes}. Those times may be too long.",
+                remedy="Stop other work on the machine, and run it again.",
+            )
 
 
 def _about_timings(group: TimingGroup, in_memory: bool) -> Iterator[Note]:

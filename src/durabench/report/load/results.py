@@ -1,17 +1,17 @@
 """Reads the result files that a report is about."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from durabench.records.errors import BadInputError
-from durabench.records.names import hint, quoted
 from durabench.records.results import ResultFile
 from durabench.records.safety import Safety, assess
 from durabench.records.schema import Target
 from durabench.report.load.merging import with_merged_targets
+from durabench.report.load.target_names import find_target
 from durabench.report.wording import counted
 
 
@@ -28,6 +28,9 @@ class Results:
     @property
     def targets(self) -> dict[str, Target]:
         return self.safety.targets
+
+    def files_that_timed(self, targets: Collection[str]) -> list[ResultFile]:
+        return [file for file in self.sources if any(t.target in targets for t in file.timings)]
 
 
 def load_results(
@@ -50,13 +53,13 @@ def load_results(
     return Results(with_merged_targets(list(files.values())))
 
 
-def with_one_target(results: Results, recorded_name: str) -> Results:
-    """Narrow a single file's results to the target that its run called ``recorded_name``."""
+def with_targets(results: Results, names: Iterable[str]) -> Results:
+    """Narrow a single file's results to some of its targets."""
     (file,) = results.sources
-    shown = {target.name: name for name, target in file.targets.items()}
-    name = shown.get(recorded_name)
-    if name is None:
-        raise BadInputError(
-            f"{file.path} has no target {quoted(recorded_name)}. {hint(recorded_name, shown)}"
-        )
-    return Results([file.with_targets({name: name})])
+    return Results([file.with_targets({name: name for name in names})])
+
+
+def with_one_target(results: Results, typed_name: str) -> Results:
+    """Narrow a single file's results to the target that the user means by ``typed_name``."""
+    (file,) = results.sources
+    return with_targets(results, [find_target(file, typed_name)])

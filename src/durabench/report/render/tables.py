@@ -7,6 +7,7 @@ import pandas as pd
 from durabench.phases import Phase
 from durabench.records.results import ResultFile
 from durabench.records.schema import Outcome, Timing
+from durabench.report.analysis.busy_rounds import competitors, shares
 from durabench.report.load.results import Results
 
 #: The phases that have a column. The other two are left out because only the durable writer measures them.
@@ -38,11 +39,14 @@ _INT64_LIMIT = 2**63
 def timings_table(results: Results) -> pd.DataFrame:
     """Return a row for each timed save. Those of a sustained run have ``sustained_at_s``."""
     rows = [
-        _fields(file, timing, _TIMING_COLUMNS) + [timing.phases_s.get(phase) for phase in _PHASES]
+        _fields(file, timing, _TIMING_COLUMNS)
+        + [timing.phases_s.get(phase) for phase in _PHASES]
+        + [bool(competitors(timing.load)) if shares(timing.load) else None]
         for file in results.sources
         for timing in file.timings
     ]
-    return _frame(rows, [*_TIMING_COLUMNS, *_ORIGIN_COLUMNS, *(f"{phase}_s" for phase in _PHASES)])
+    phases = [f"{phase}_s" for phase in _PHASES]
+    return _frame(rows, [*_TIMING_COLUMNS, *_ORIGIN_COLUMNS, *phases, "busy_host"])
 
 
 def outcomes_table(results: Results) -> pd.DataFrame:

@@ -1,12 +1,13 @@
 """The sections of ``durabench compare``: times, verdicts, and what else differed between the runs."""
 
 from collections import defaultdict
-from statistics import median
 
 from durabench.records.cells import CellResult
 from durabench.report.analysis.checks import RegressionCheck
 from durabench.report.analysis.comparison import Comparison, TargetPair
+from durabench.report.analysis.fair_times import taken_in_turns
 from durabench.report.analysis.intervals import CONFIDENCE, FEWEST_ROUNDS, Ranking
+from durabench.report.analysis.load_summary import LoadSummary
 from durabench.report.analysis.time_changes import TimeChange
 from durabench.report.analysis.verdict_changes import Direction
 from durabench.report.analysis.warnings import all_warnings
@@ -32,6 +33,7 @@ _TONES = {
     Ranking.SLOWER: Tone.BAD,
     Ranking.TOO_CLOSE: Tone.PLAIN,
     Ranking.TOO_FEW_ROUNDS: Tone.DOUBTFUL,
+    Ranking.BUSY_HOST: Tone.DOUBTFUL,
 }
 
 
@@ -73,10 +75,7 @@ def _times(comparison: Comparison) -> list[Block]:
             changes = [change for change in pair.times if change.size_label == size_label]
             blocks.append(_time_table(changes, f"{_pair_title(pair)}, {size_label}"))
     if blocks:
-        legend = f"Medians, and their ratio with a {CONFIDENCE:.0%} confidence interval."
-        rankings = {change.ratio.ranking for pair in comparison.pairs for change in pair.times}
-        if Ranking.TOO_FEW_ROUNDS in rankings:
-            legend += f" An interval needs {FEWEST_ROUNDS} rounds a side: raise --rounds."
+        legend = _legend([change for pair in comparison.pairs for change in pair.times])
         blocks.append(Line(legend, aside=True))
     for side, names in (
         ("old", comparison.timed_only_in_old),
@@ -87,13 +86,25 @@ def _times(comparison: Comparison) -> list[Block]:
     return blocks
 
 
+def _legend(changes: list[TimeChange]) -> str:
+    legend = f"Medians, and their ratio with a {CONFIDENCE:.0%} confidence interval."
+    rankings = {change.ranking for change in changes}
+    if Ranking.TOO_FEW_ROUNDS in rankings:
+        legend += f" An interval needs {FEWEST_ROUNDS} rounds a side: raise --rounds."
+    if Ranking.BUSY_HOST in rankings:
+        legend += " Where the slower side ran on a busy host, other work may be the whole reason."
+    if any(change.old.left_out or change.new.left_out for change in changes):
+        legend += " Where enough rounds were quiet, the busy ones are left out."
+    return legend
+
+
 def _time_table(changes: list[TimeChange], caption: str) -> Table:
     rows: list[TableRow] = []
     name_above = ""
     for change in changes:
         name = "" if change.name == name_above else change.name
         name_above = change.name
-        medians = duration(median(change.old_s)), duration(median(change.new_s))
+        medians = duration(change.old.median_s), duration(change.new.median_s)
         rows.append([name, change.measure_label, *medians, str(change.ratio), _ranking(change)])
     headers = ["Strategy", "Time", "Old", "New", "New / old", "New is"]
     numbers = range(headers.index("Old"), headers.index("New is"))
@@ -103,7 +114,7 @@ def _time_table(changes: list[TimeChange], caption: str) -> Table:
 def _ranking(change: TimeChange) -> TableEntry:
     if change.why_incomparable:
         return TableEntry(change.why_incomparable, Tone.DOUBTFUL)
-    ranking = change.ratio.ranking
+    ranking = change.ranking
     return TableEntry(ranking, _TONES[ranking])
 
 
@@ -135,10 +146,20 @@ def _differences(comparison: Comparison) -> list[Block]:
     old, new = comparison.old, comparison.new
     rows = _differing(_facts_of_runs(old), _facts_of_runs(new))
     for pair in comparison.pairs:
-        suffix = f" ({pair.old_target})" if len(comparison.pairs) > 1 else ""
+        # One old target may be set against several new ones, and then only those tell the rows apart.
+        name = pair.new_target if len(old.targets) == 1 else pair.old_target
+        suffix = f" ({name})" if len(comparison.pairs) > 1 else ""
         old_facts = _facts_of_target(old, pair.old_target)
         rows += _differing(old_facts, _facts_of_target(new, pair.new_target), suffix)
-    return [Table(["Fact", "Old", "New"], rows) if rows else Line("Nothing that is recorded.")]
+    table = Table(["Fact", "Old", "New"], rows)
+    blocks: list[Block] = [table if rows else Line("Nothing that is recorded.")]
+    files = [*old.sources, *new.sources]
+    unknown = [file for file in files if file.timings and not LoadSummary.of(file).rounds]
+    if unknown and not taken_in_turns(files):
+        names = listed(file.path.name for file in unknown)
+        text = f"The host's load is not recorded in {names}, so a busy host cannot be ruled out."
+        blocks.append(Line(text, aside=True))
+    return blocks
 
 
 def _facts_of_runs(results: Results) -> dict[str, str]:

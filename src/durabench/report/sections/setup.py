@@ -2,6 +2,7 @@
 
 from durabench.records.results import ResultFile
 from durabench.records.schema import BankFacts, Target
+from durabench.report.analysis.load_summary import LoadSummary
 from durabench.report.blocks import Section, Table, TableRow
 from durabench.report.load.results import Results
 from durabench.report.wording import counted, listed, size
@@ -54,6 +55,7 @@ def _main_facts(file: ResultFile) -> dict[str, str]:
         "Processor": machine.cpu,
         "Cores": str(machine.cores or ""),
         "Memory": size(machine.memory_bytes) if machine.memory_bytes else "",
+        "Host load": str(LoadSummary.of(file)) if file.timings else "",
     }
 
 

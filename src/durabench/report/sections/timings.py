@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from durabench.records.safety import Safety
 from durabench.records.schema import Target
 from durabench.records.targets import why_not_durable
+from durabench.report.analysis.storage_rankings import storage_rankings
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup, timing_groups
 from durabench.report.blocks import Block, Line, Section, Table, TableEntry, TableRow, Tone
 from durabench.report.labels import strategy_name, target_title
 from durabench.report.load.results import Results
+from durabench.report.sections.storage_rankings import ranking_blocks
 from durabench.report.wording import MISSING, counted, duration, listed, rate, size
 
 _LEGEND = (
@@ -24,7 +26,10 @@ def timing_section(results: Results, wide: bool = True) -> list[Section]:
     """Without ``wide``, the last four columns are left out, so that the tables fit a terminal."""
     groups = timing_groups(results)
     blocks = [block for group in groups for block in _group_blocks(group, results.safety, wide)]
-    return [Section("Timings", [*blocks, Line(_LEGEND, aside=True)])] if blocks else []
+    if not blocks:
+        return []
+    rankings = ranking_blocks(storage_rankings(results))
+    return [Section("Timings", [*blocks, Line(_LEGEND, aside=True), *rankings])]
 
 
 def group_title(group: TimingGroup, target: Target) -> str:

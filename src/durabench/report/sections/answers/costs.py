@@ -40,10 +40,12 @@ def _name_entry(row: Row, safety: Safety) -> TableEntry:
 
 
 def _lag_entry(timings: StrategyTimings, safety: Safety) -> TableEntry:
-    if why_not_durable(safety.targets[timings.row.target]):
+    """Give a time only for a safe strategy. No flush mends one that destroys the last checkpoint."""
+    level = safety.level_of(timings.row)
+    if level is Level.UNSAFE or why_not_durable(safety.targets[timings.row.target]):
         return TableEntry("never", Tone.BAD)
-    if safety.level_of(timings.row) is not Level.SAFE:
-        return TableEntry(duration(timings.lag_s), note="if flushed")
+    if level is Level.UNKNOWN:
+        return TableEntry("unknown", Tone.DOUBTFUL)
     # The lag measured for a safe blocking save is only durabench's own flush, which finds no work.
     return TableEntry("at once" if timings.blocking else duration(timings.lag_s))
 
@@ -60,15 +62,15 @@ def how_often_to_save(
         if timings.size_bytes
     ]
     if not rows:
-        return [Line("Goodput is projected only for a recommended strategy, and there is none.")]
+        return [Line("This is projected only for a recommended strategy, and there is none.")]
     scaled = ", and times that grow in step with size" if job.checkpoint_bytes else ""
     headers = ["Strategy", "Checkpoint", "Stall", "Save every", "Goodput"]
     return [
         Table(headers, rows, number_columns=range(1, len(headers))),
         Line(
-            f"A projection, for a failure every {round_duration(job.mtbf_s)} and a restart of "
-            f"{round_duration(job.restart_s)}{scaled}. For your job, give `durabench report` "
-            "--checkpoint-size, --mtbf and --restart.",
+            "Goodput is the share of time in useful training, with a failure every "
+            f"{round_duration(job.mtbf_s)} and a restart of {round_duration(job.restart_s)}{scaled}. "
+            "See `durabench report` --checkpoint-size, --mtbf and --restart.",
             aside=True,
         ),
     ]

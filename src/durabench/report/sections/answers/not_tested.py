@@ -1,5 +1,6 @@
 """A short list of what the results leave open. The commands that settle each cell come further down."""
 
+import re
 from collections.abc import Iterator
 
 from durabench.records.verdicts import EngineName, Fault
@@ -20,7 +21,14 @@ _FAULT_PLURALS = {
     Fault.IO_ERROR: "I/O errors",
     Fault.POWER_CUT: "Power cuts",
 }
-_HOW_CUTS_WERE_MADE = {EngineName.BLOCK: "made on a loop image", EngineName.MODEL: "modelled"}
+_HOW_CUTS_WERE_MADE = {EngineName.BLOCK: "made on a disk image", EngineName.MODEL: "simulated"}
+#: The engines give the reasons for gaps in their own terms. Any that are shown get explained.
+_TERMS = {
+    "bank": "The bank is the test checkpoint.",
+    "live": "The live engine makes real faults.",
+    "block engine": "The block engine cuts the power under a disk image.",
+    "model": "The model simulates what any filesystem may do.",
+}
 #: These three keep the list short enough for the first screen.
 _MOST_GAP_LINES, _MOST_NAMES, _MOST_MESSAGE_CHARACTERS = 6, 2, 300
 #: A bank whose scale is this close to 1 counts as having its model's real size.
@@ -28,9 +36,12 @@ _SCALE_TOLERANCE = 0.005
 
 
 def what_was_not_tested(results: Results) -> list[Block]:
-    texts = [*_gaps(results), *_limits_of_searches(results), *_limits_of_workload(results)]
+    gaps = _gaps(results)
+    texts = [*gaps, *_limits_of_searches(results), *_limits_of_workload(results)]
     texts = texts or ["Everything that durabench can test was tested."]
-    return [Bullets([Line(text) for text in texts])]
+    bullets = Bullets([Line(text) for text in texts])
+    terms = [text for term, text in _TERMS.items() if re.search(rf"\b{term}\b", " ".join(gaps))]
+    return [bullets, Line(" ".join(terms), aside=True)] if terms else [bullets]
 
 
 def _gaps(results: Results) -> list[str]:
@@ -66,7 +77,8 @@ def _limits_of_searches(results: Results) -> Iterator[str]:
 def _limits_of_workload(results: Results) -> Iterator[str]:
     banks = (file.run.bank for file in results.sources if file.run.bank)
     yield from dict.fromkeys(
-        f"{bank.shape} at its real size: the bank is {size(bank.size_bytes)}, a scale of {bank.scale:.3g}."
+        f"{bank.shape} at its real size: the test checkpoint is {size(bank.size_bytes)}, "
+        f"a scale of {bank.scale:.3g}."
         for bank in banks
         if bank.scale is not None and abs(bank.scale - 1) > _SCALE_TOLERANCE
     )

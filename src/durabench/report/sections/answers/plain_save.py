@@ -6,7 +6,7 @@ from durabench.records.schema import Target
 from durabench.records.verdicts import ALL_FAULTS, Fault, Verdict
 from durabench.report.analysis.recommendations import is_plain_torch_save
 from durabench.report.blocks import Block, Line, Table, TableEntry, TableRow, Tone
-from durabench.report.labels import engines_and_sizes, with_ranks
+from durabench.report.labels import methods_and_sizes, with_ranks
 from durabench.report.wording import counted
 
 #: For each unsafe verdict, the words for when it was seen, and for when only the model found it.
@@ -44,4 +44,4 @@ def _loss(cell: CellResult, target: Target) -> TableEntry:
     else:
         seen, modelled = _LOSSES[cell.verdict]
         words = modelled if cell.modelled else seen
-    return TableEntry(words, Tone(cell.level), engines_and_sizes(*cell.deciding))
+    return TableEntry(words, Tone(cell.level), methods_and_sizes(*cell.deciding))

@@ -7,12 +7,21 @@ from durabench.records.safety import Safety
 from durabench.records.verdicts import ALL_FAULTS
 from durabench.report.analysis.intervals import Ranking
 from durabench.report.analysis.recommendations import FastestStrategy, Recommendation
+from durabench.report.analysis.storage_rankings import storage_rankings
 from durabench.report.analysis.timings import Measure
 from durabench.report.blocks import Block, Line, Table, TableEntry, TableRow, Tone
-from durabench.report.labels import engines_and_sizes, row_name, target_title, with_ranks
+from durabench.report.labels import methods_and_sizes, row_name, target_title, with_ranks
 from durabench.report.load.results import Results
 from durabench.report.sections.snippets import snippet
+from durabench.report.sections.storage_rankings import winner_line
 from durabench.report.wording import duration, listed
+
+_STALL = "The stall is how long training waits for a save."
+_DOUBTS = {
+    Ranking.TOO_CLOSE: "too close to call against",
+    Ranking.TOO_FEW_ROUNDS: "too few rounds to rule out",
+    Ranking.BUSY_HOST: "the host was too busy to rule out",
+}
 
 
 def what_to_use(recommendations: list[Recommendation], results: Results) -> list[Block]:
@@ -21,9 +30,10 @@ def what_to_use(recommendations: list[Recommendation], results: Results) -> list
     table_rows = [_table_row(recommendation, results) for recommendation in recommendations]
     blocks: list[Block] = [Table(["Target", "Least stall", "Durable soonest"], table_rows)]
     rows = [timings.row for r in recommendations for timings in r.recommended]
-    if rows:
-        blocks.append(Line(_evidence(rows, results.safety), aside=True))
+    legend = f"{_STALL} {_evidence(rows, results.safety)}" if rows else _STALL
+    blocks.append(Line(legend, aside=True))
     blocks += _why_none(recommendations)
+    blocks += map(winner_line, storage_rankings(results))
     blocks += dict.fromkeys(_how_to_call(row, results) for row in rows)
     return blocks
 
@@ -43,20 +53,19 @@ def _fastest_entry(fastest: FastestStrategy | None, measure: Measure, verb: str)
     if fastest is None:
         return TableEntry("none", Tone.DOUBTFUL)
     note = f"{verb} {duration(fastest.timings.median_s(measure))}"
-    if fastest.close_second:
-        link = "to rule out" if fastest.doubt is Ranking.TOO_FEW_ROUNDS else "against"
-        note += f"; {fastest.doubt} {link} {row_name(fastest.close_second.row)}"
+    if fastest.close_second and fastest.doubt:
+        note += f"; {_DOUBTS[fastest.doubt]} {row_name(fastest.close_second.row)}"
     return TableEntry(row_name(fastest.timings.row), Tone.GOOD, note)
 
 
 def _evidence(rows: list[Row], safety: Safety) -> str:
-    """Say how many crash states the recommended rows passed, and which engines made them."""
+    """Say how many crash states the recommended rows passed, and how they were made."""
     searches: set[SearchResult] = set()
     engines = []
     for fault in ALL_FAULTS:
         of_fault = [search for row in rows for search in safety.evidence(row, fault).searches]
         searches.update(of_fault)
-        engines.append(f"{fault}: {engines_and_sizes(*of_fault)}")
+        engines.append(f"{fault}: {methods_and_sizes(*of_fault)}")
     tried, total = sum(s.tried for s in searches), sum(s.total for s in searches)
     of_total = f", of {total:,}" if total > tried else ""
     return f"Intact in all {tried:,} crash states tried{of_total} ({'; '.join(engines)})."
