@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from durabench.records.schema import Baseline, Timing
 from durabench.records.sizes import KIB, MIB
 from durabench.report.analysis.busy_rounds import Competitor, competitors
 from durabench.storage.filesystems import parse_filesystem
@@ -16,6 +17,7 @@ from durabench.system.processes.teams import Team, local_team
 from durabench.system.usage import Usage, Used
 from durabench.timing.load_meter import Devices, LoadMeter, load_between
 from tests.engines.block.subjects import require
+from tests.support.commands import durabench, records
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux keeps these counts.")
 
@@ -134,3 +136,15 @@ def test_a_kernel_that_does_not_count_our_io_shows_no_busy_disk(own_bytes, other
     own = {("pid", 1): Used(written_bytes=own_bytes)}
     after = replace(IDLE, at_s=1, own=own, device_bytes={"vda": 3 * MIB})
     assert load_between(IDLE, after, Devices(disks=["vda"])).other_io_bytes == other_bytes
+
+
+def test_every_round_of_a_real_run_has_its_load(tmp_path):
+    flags = ["--size", "1MiB", "--rounds", 1, "--strategy", "overwrite", "--fault", "none"]
+    done = durabench("run", *flags, "--sustain", "0.2s", "--out", "out.jsonl", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    plain, first_sustained, *_ = records(tmp_path / "out.jsonl", Timing)
+    assert (plain.sustained_at_s, first_sustained.sustained_at_s is None) == (None, False)
+    assert plain.load.window_s > plain.durable_s + plain.restore_s
+    assert first_sustained.load.window_s > first_sustained.durable_s
+    raw = records(tmp_path / "out.jsonl", Baseline)[0]
+    assert raw.load.window_s > raw.write_s + raw.flush_s
