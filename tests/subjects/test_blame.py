@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import itertools
 import os
 import signal
 import tempfile
@@ -19,10 +20,13 @@ from durabench.records.verdicts import Fault, Reason, Verdict
 from durabench.strategies.libraries import save_file
 from durabench.strategies.user import class_spec
 from durabench.subjects.blame import NotToBlameError, Workplace
+from durabench.subjects.judgement import Judgement
+from durabench.subjects.program import Program
 from durabench.subjects.resume import save_failed
 from durabench.subjects.strategy import StrategySubject
 from durabench.system.processes import patience
 from durabench.system.processes.children import ChildError, call_forked, forked
+from tests.engines.block.subjects import Replacing
 from tests.support.buggy import Sound
 from tests.support.limited_fuse import limited_filesystem
 from tests.support.searches import directory, found_by, outcomes, planned
@@ -272,3 +276,49 @@ def test_a_call_that_a_mount_does_not_implement_needs_no_probe(open_path):
     labels = saver_that(lambda folder: os.setxattr(folder, "user.step", b"0"), FIRST_SAVE)
     with limited_filesystem(open_path, refuse=(), lifetime_s=60) as point:
         assert control(labels, directory(point)).verdict is Verdict.UNSUPPORTED
+
+
+def checked(command, folder, workspace, limit_s=30):
+    """Return the verdict of an audit's check."""
+    folder.mkdir(exist_ok=True)
+    try:
+        return Program("", "true", command, workspace, limit_s).judge(folder, b"").verdict
+    except NotToBlameError as error:
+        return error.code
+
+
+def test_an_audits_check_is_not_failed_by_a_full_target(mount, tmp_path):
+    fill(mount / "another job")
+    writes = "head -c 1000000 /dev/zero > {dir}/resumed"
+    assert checked(writes, mount / "job", tmp_path) is Reason.TARGET_FULL
+    assert checked("cat {dir}/absent", mount / "job", tmp_path) is Verdict.FAILED
+
+
+def test_an_audits_check_that_is_killed_fails_only_if_that_happens_again(tmp_path):
+    once = "test -e {dir}/seen || { touch {dir}/seen; sh -c 'kill -9 $$'; }"
+    assert checked(once, tmp_path / "job", tmp_path) is Reason.MACHINE_TROUBLE
+    assert checked("kill -9 $$", tmp_path / "job", tmp_path) is Verdict.FAILED
+
+
+def test_an_audits_check_is_not_failed_by_a_busy_core(tmp_path):
+    with busy_core() as give_way:
+
+        def starved(command):
+            give_way()
+            return checked(command, tmp_path / "job", tmp_path, limit_s=0.3)
+
+        spinning = "echo 19 > /proc/self/autogroup; while :; do :; done"
+        assert call_forked(lambda: starved(spinning), 60) is Reason.MACHINE_TROUBLE
+    assert checked("exec sleep 60", tmp_path / "job", tmp_path, limit_s=0.3) is Verdict.FAILED
+
+
+def test_trouble_in_the_middle_of_a_search_leaves_the_trial_of_its_earlier_states(tmp_path):
+    def judge(folder, output):
+        if next(judged):
+            raise NotToBlameError("The target is full.", "Free some space.")
+        return Judgement(Verdict.LOST)
+
+    subject, judged = Replacing("overwrite", KIB, steps=1), itertools.count()
+    subject.judge = judge
+    lost, trial, ending = found_by(planned(LiveEngine(), subject, Fault.KILL, directory(tmp_path)))
+    assert (lost.trial, trial.states_tried, ending.verdict) == (trial.id, 1, Verdict.UNTESTED)

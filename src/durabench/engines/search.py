@@ -146,11 +146,17 @@ class _SearchLoop:
         self._archive.begin_recording(recording.shared_copy_bytes)
         before, tried, required_tried = allowance.tried, 0, 0
         yield self._progress(recording, before)
+        trouble: Exception | None = None
         with self._until_out_of_time():
             for state in recording.states:
                 if not allowance.allows(state.required):
                     break
-                outcome = self._outcome(state, trial_id)
+                try:
+                    outcome = self._outcome(state, trial_id)
+                except (UntestableError, ChildError, OSError) as error:
+                    # It ends the search, but only after the trial on which earlier outcomes rest.
+                    trouble = error
+                    break
                 allowance.spend(state.required, failed=outcome.verdict.unsafe)
                 yield self._progress(recording, before)
                 if outcome.trial:
@@ -171,6 +177,8 @@ class _SearchLoop:
             required_total=recording.required,
             events=recording.events,
         )
+        if trouble:
+            raise trouble
 
     def _progress(self, recording: Recording, tried_before: int) -> StatesTried:
         tried = self._allowance.tried

@@ -12,11 +12,13 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.sizes import MIB
 from durabench.records.verdicts import Reason, Verdict
+from durabench.subjects.blame import Workplace, check_not_held_up
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.subject import Progress
 from durabench.system.linux.cache import disk_usage_bytes
@@ -27,8 +29,11 @@ from durabench.system.processes.children import (
     call_forked,
     describe_exit,
     forked,
+    hung,
     readable,
 )
+from durabench.system.processes.patience import is_held_up
+from durabench.system.processes.symptoms import Symptoms, errors_named_in
 from durabench.system.processes.terminal import MOST_OUTPUT_BYTES, raw_terminal
 
 #: A path that needs no escaping: not in a shell command, in quotes, or in another language's string.
@@ -101,7 +106,15 @@ class Program:
     def judge(self, directory: Path, output: bytes) -> Judgement:
         (self.workspace / "output").write_bytes(output)
         limit_s = self.check_limit_s or self.limit_s
-        if problem := self._run_captured(self.check_command, directory, limit_s):
+        check = partial(self._run_captured, self.check_command, directory, limit_s)
+        if problem := check():
+            # A shell reports a command that died of a signal with 128 plus the signal's number.
+            killed = problem.startswith(
+                tuple(map(describe_exit, (-signal.SIGKILL, 128 + signal.SIGKILL)))
+            )
+            error = ChildError(problem, Symptoms(errors_named_in(problem), killed=killed))
+            place = Workplace(directory, self.size_bytes, self.room_bytes)
+            place.check("--check", error, lambda: bool(check()), writing=False)
             return Judgement(Verdict.FAILED, detail=f"--check {problem}")
         blind = "{dir}" not in self.check_command
         return Judgement(Verdict.INTACT, reason=Reason.BLIND_CHECK if blind else None)
@@ -209,6 +222,7 @@ class Program:
                     os.wait()
             signal.setitimer(signal.ITIMER_REAL, 0)
         except TimeoutError:
+            check_not_held_up("a command", hung(limit_s, is_held_up(shell.pid)))
             what = "was" if shell.returncode is None else "left a process that was"
             return f"{what} still running after {limit_s:.3g} s (see --timeout)"
         return describe_exit(status) if status else ""

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import time
 from contextlib import suppress
 
 import pytest
@@ -231,3 +232,15 @@ def test_a_deleted_file_that_a_mount_calls_stale_does_not_end_the_search(
         found = under_errors(save, mount)
     assert verdict(found) is expected
     assert all(outcome.verdict.tested for outcome in outcomes(found))
+
+
+@pytest.mark.parametrize(("tries", "expected"), [(3, Verdict.INTACT), (10**9, Verdict.STUCK)])
+def test_a_saver_that_retries_for_ever_on_a_full_disk_is_stuck(tmp_path, tries, expected):
+    def save(folder, data):
+        for _ in range(tries - 1):
+            with suppress(OSError):
+                return publish(folder, data)
+            time.sleep(0.01)
+        return publish(folder, data)
+
+    assert verdict(under_errors(save, tmp_path, timeout_s=1)) is expected

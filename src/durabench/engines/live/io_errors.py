@@ -23,7 +23,8 @@ from durabench.records.errors import UntestableError
 from durabench.records.verdicts import Reason
 from durabench.subjects.judge import CrashState
 from durabench.subjects.subject import Subject
-from durabench.system.processes.children import ChildRaisedError
+from durabench.system.processes.children import ChildRaisedError, hung
+from durabench.system.processes.patience import Patience
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.calls import FileCall
 
@@ -91,7 +92,7 @@ def _disk_full_points(writes: list[PausedCall]) -> list[PausedCall]:
 @contextmanager
 def _failed(subject: Subject, scratch: Path, error: _PlannedError) -> Iterator[CrashState]:
     for _ in range(_TRIES):
-        injection = _Injection(error, scratch / "copies")
+        injection = _Injection(error, scratch / "copies", subject.timeout_s)
         run = attempt(subject, scratch, injection.strike)
         if run.point:
             yield injection.state(run)
@@ -102,8 +103,8 @@ def _failed(subject: Subject, scratch: Path, error: _PlannedError) -> Iterator[C
 class _Injection:
     """Makes one planned error happen in one run, with all the damage that a real one could do."""
 
-    def __init__(self, error: _PlannedError, copies: Path) -> None:
-        self._error = error
+    def __init__(self, error: _PlannedError, copies: Path, timeout_s: float) -> None:
+        self._error, self._timeout_s = error, timeout_s
         #: A folder for copies of the files and names as they were last flushed.
         self._copies = copies
         self._step, self._position = error.at.step, 0
@@ -115,8 +116,15 @@ class _Injection:
         flushed = FlushedCopies(run.directory, self._copies / "flushed")
         if self._error.at.call.action == "flush":
             self._names = FlushedNames(run.directory, self._copies / "names")
+        # Each call is a sign of life, so a writer that retries for ever needs a limit of its own.
+        retrying = Patience([run.writer.child.pid], self._timeout_s)
         for paused in run.calls():
             call = paused.call
+            if not (run.point and self._error.lasting):
+                retrying.renew()
+            elif retrying.spent():
+                run.writer.failure = hung(self._timeout_s, retrying.held_up)
+                return
             if run.point and paused.step > self._step:
                 return  # The next save would cover up the damage.
             if paused.id == self._error.at.id and call.can_fail and not run.point:
