@@ -301,14 +301,10 @@ def test_an_audits_check_that_is_killed_fails_only_if_that_happens_again(tmp_pat
 
 
 def test_an_audits_check_is_not_failed_by_a_busy_core(tmp_path):
-    with busy_core() as give_way:
-
-        def starved(command):
-            give_way()
-            return checked(command, tmp_path / "job", tmp_path, limit_s=0.3)
-
-        spinning = "echo 19 > /proc/self/autogroup; while :; do :; done"
-        assert call_forked(lambda: starved(spinning), 60) is Reason.MACHINE_TROUBLE
+    last_in_queue = f"exec setsid taskset -c {min(os.sched_getaffinity(0))} nice -n 19"
+    starved = f"{last_in_queue} sh -c 'echo 19 > /proc/self/autogroup; while :; do :; done'"
+    with busy_core():
+        assert checked(starved, tmp_path / "job", tmp_path, limit_s=0.3) is Reason.MACHINE_TROUBLE
     assert checked("exec sleep 60", tmp_path / "job", tmp_path, limit_s=0.3) is Verdict.FAILED
 
 

@@ -53,6 +53,8 @@ _CHECK_PATIENCE = 30
 _LEAST_CHECK_S = 10.0
 #: A command's own time limit must expire before any outer one, since only it can say what hung.
 _OUTER_LIMIT_MARGIN_S = 10
+#: A shell that was killed has the first status. One whose command was killed exits with the second.
+_KILLED_STATUSES = (-signal.SIGKILL, 128 + signal.SIGKILL)
 #: Longer than one tick of the clock from which the kernel takes file times.
 _FILE_TIME_TICK_S = 0.02
 
@@ -108,13 +110,8 @@ class Program:
         limit_s = self.check_limit_s or self.limit_s
         check = partial(self._run_captured, self.check_command, directory, limit_s)
         if problem := check():
-            # A shell reports a command that died of a signal with 128 plus the signal's number.
-            killed = problem.startswith(
-                tuple(map(describe_exit, (-signal.SIGKILL, 128 + signal.SIGKILL)))
-            )
-            error = ChildError(problem, Symptoms(errors_named_in(problem), killed=killed))
             place = Workplace(directory, self.size_bytes, self.room_bytes)
-            place.check("--check", error, lambda: bool(check()), writing=False)
+            place.check("--check", problem, lambda: bool(check()), writing=False)
             return Judgement(Verdict.FAILED, detail=f"--check {problem}")
         blind = "{dir}" not in self.check_command
         return Judgement(Verdict.INTACT, reason=Reason.BLIND_CHECK if blind else None)
@@ -168,7 +165,7 @@ class Program:
                             )
                     problem = child.receive(self.timeout_s)
             except ChildError as error:
-                problem = str(error)
+                problem = error
             terminal.drain()
         output = bytes(terminal.output)
         if problem:
@@ -176,8 +173,8 @@ class Program:
             raise BadInputError(f"With no cut, --run {problem}{quotation}. {_remedy('--run')}")
         return output
 
-    def _run_captured(self, command: str, directory: Path, limit_s: float) -> str:
-        """Run a command. Return "" if it succeeds, or else what went wrong and what it last printed."""
+    def _run_captured(self, command: str, directory: Path, limit_s: float) -> ChildError | None:
+        """Run a command. If it fails, return what went wrong and what it last printed."""
         with (self.workspace / "printed").open("w+b") as printed:
             try:
                 problem = call_forked(
@@ -188,10 +185,14 @@ class Program:
                 raise UntestableError(
                     f"The process that starts the commands {error}.", "Check that /bin/sh works."
                 ) from None
+            if not problem:
+                return None
             printed.seek(max(0, printed.seek(0, os.SEEK_END) - _READ_TAIL_BYTES))
-            return problem and problem + self._quote_output(printed.read(), directory)
+            quotation = self._quote_output(printed.read(), directory)
+        symptoms = replace(problem.symptoms, error_numbers=errors_named_in(quotation))
+        return ChildError(f"{problem}{quotation}", symptoms)
 
-    def _run_and_wait_for_all(self, directory: Path, output: int) -> str:
+    def _run_and_wait_for_all(self, directory: Path, output: int) -> ChildError | None:
         """Run the run command, and wait for every process that it starts.
 
         A launcher may exit while the process that writes the checkpoint is still at work.
@@ -201,8 +202,8 @@ class Program:
 
     def _shell(
         self, command: str, directory: Path, output: int, limit_s: float, orphans: bool = False
-    ) -> str:
-        """Run a command in a shell. Return "" if it succeeds, or else what went wrong.
+    ) -> ChildError | None:
+        """Run a command in a shell. If it fails, return what went wrong.
 
         Call it only in a forked child: it takes over SIGALRM, and leaves a hung command running
         for the parent to kill. With ``orphans``, it also waits for the processes left behind.
@@ -224,8 +225,10 @@ class Program:
         except TimeoutError:
             check_not_held_up("a command", hung(limit_s, is_held_up(shell.pid)))
             what = "was" if shell.returncode is None else "left a process that was"
-            return f"{what} still running after {limit_s:.3g} s (see --timeout)"
-        return describe_exit(status) if status else ""
+            return ChildError(f"{what} still running after {limit_s:.3g} s (see --timeout)")
+        if not status:
+            return None
+        return ChildError(describe_exit(status), Symptoms(killed=status in _KILLED_STATUSES))
 
     def _plain_path(self, directory: Path) -> Path:
         """Return a path to the directory that needs no quoting, through a symlink if necessary.
