@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from pytest_benchmark.stats import Stats
 
+from durabench.cli.running import mention_recordings
 from durabench.records.errors import BadInputError
 from durabench.records.result_reader import read_result
 from durabench.records.result_writer import check_result_path, result_file, result_path, set_aside
@@ -89,8 +90,12 @@ class SavesSession:
         hide_mounts_of(plan.storages)
         writer = self._open_result.enter_context(result_file(self._path, plan.header()))
         self._began = True
-        self._config.add_cleanup(lambda: print(f"durabench results: {self._path}"))
+        self._config.add_cleanup(self._name_files)
         return StepwiseRun(plan, writer)
+
+    def _name_files(self):
+        print(f"durabench results: {self._path}")
+        mention_recordings(self._path)
 
     @contextmanager
     def benchmarking(self, item, benchmark):

@@ -14,6 +14,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("candidate", list(saves.candidates))
 
 
+@pytest.fixture(autouse=True)
+def stable_names(benchmark, record_xml_attribute):
+    """Keep the checkout's path out of the names by which a CI server follows a test.
+
+    pytest names tests from its root directory, which moves up if ``--durabench-dir DIR`` lies outside it.
+    """
+    benchmark.fullname = f"bench/test_saves.py::{benchmark.name}"
+    record_xml_attribute("classname", "bench.test_saves")
+
+
+@pytest.mark.filterwarnings("ignore:record_xml_attribute is")
 # A strategy that fails its control run is never timed, and its failure already says so.
 @pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")
 def test_save(benchmark, request, saves, candidate):

@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 import pytest
 from packaging.requirements import Requirement
 
-from durabench.records.errors import BadInputError
+from durabench.records.result_reader import read_result
 from durabench.records.results import ResultFile
 from tests.support.commands import ROOT
 
@@ -120,26 +120,32 @@ def whole_json(folder):
     document = json.loads((folder / "bench.json").read_text())
     lines = (folder / "out.jsonl").read_text().splitlines()
     assert document["durabench"] == list(map(json.loads, lines))
+    assert read_result(folder / "bench.json") == read_result(folder / "out.jsonl")
     return document
 
 
 def assert_stopped_early(folder, status):
-    assert whole_json(folder)["durabench"][-1]["status"] == status
-    with pytest.raises(BadInputError):
-        ResultFile.read(folder / "bench.json")
+    assert not any("durabench" in b["extra_info"] for b in whole_json(folder)["benchmarks"])
+    assert ResultFile.read(folder / "bench.json").status == status
     assert not list(folder.glob(".durabench-*"))
 
 
 def test_a_strategy_that_fails_with_no_fault_fails_and_is_in_every_file(python, tmp_path):
     failing = ["buggy:SavesNothing", "buggy:SortsAsText", "savers:FailsWhenLarge"]
-    status, printed = ended(start(python, tmp_path, ["rename", *failing]))
+    status, printed = ended(start(python, tmp_path, ["rename", *failing], "--rootdir=/"))
     assert status == 1
     assert "3 failed, 1 passed" in printed
     assert "warning" not in printed.lower()
     assert junit_cases(tmp_path) == {"rename": "passed"} | dict.fromkeys(failing, "failure")
     document = whole_json(tmp_path)
+    assert {b["fullname"].partition("::")[0] for b in document["benchmarks"]} == {
+        "bench/test_saves.py"
+    }
+    assert (tmp_path / "junit.xml").read_text().count('classname="bench.test_saves"') == 4
     rounds = {b["extra_info"]["strategy"]: b["stats"]["rounds"] for b in document["benchmarks"]}
     assert rounds == {"rename": 1} | dict.fromkeys(failing, 0)
+    safety = [b["extra_info"]["safety"] for b in document["benchmarks"]]
+    assert safety == ["unknown", "unsafe", "unsafe", "unsafe"]
     assert "too large" in document["benchmarks"][-1]["extra_info"]["failure"]
     kinds = {record["kind"] for record in document["durabench"]}
     assert kinds == {"run", "target", "note", "outcome", "trial", "baseline", "timing", "end"}

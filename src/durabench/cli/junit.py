@@ -14,13 +14,18 @@ from durabench.report.render.junit import junit_xml
 from durabench.report.render.outputs import check_outputs, write_outputs
 
 
+def write_no_verdicts(junit: Path, results: list[Path]) -> None:
+    """Write a JUnit file that holds one error, in place of any that an earlier run left."""
+    check_outputs([junit], results)
+    write_outputs({junit: junit_xml(Results([]))})
+
+
 @contextmanager
 def junit_of(result: Path, junit: Path | None) -> Iterator[None]:
     """Make both paths ready at once, and write the result's verdicts to ``junit`` when the block ends."""
     if junit:
-        check_outputs([junit], [result])
-        # This file, which holds one error, is what stays if the run dies of SIGKILL.
-        write_outputs({junit: junit_xml(Results([]))})
+        # This is what stays if the run dies of SIGKILL.
+        write_no_verdicts(junit, [result])
     make_way(result)
     try:
         yield

@@ -164,13 +164,15 @@ def _benchmark_records(data: bytes) -> list[Record]:
     document = _json_or_none(data) if data.startswith((b"{", b"[")) else None
     if document is None and BENCHMARK_SIGNATURE in data[:SIGNATURE_BYTES]:
         raise _UnreadableResultError(f"it is pytest-benchmark's JSON, but torn. {_COPY_AGAIN}")
-    benchmarks = document.get("benchmarks") if isinstance(document, dict) else None
-    if not isinstance(benchmarks, list):
+    if not (isinstance(document, dict) and isinstance(document.get("benchmarks"), list)):
         raise _UnreadableResultError(_NOT_A_RESULT)
+    # This is a copy of the result file. The first release kept records only in each benchmark.
+    if isinstance(whole := document.get(FORMAT_NAME), list):
+        return [_record(fields, f"record {n}") for n, fields in enumerate(whole, start=1)]
     runs: list[Record] = []
     targets: dict[str, Record] = {}
     others: list[Record] = []
-    for number, benchmark in enumerate(benchmarks, start=1):
+    for number, benchmark in enumerate(document["benchmarks"], start=1):
         for fields in _extra_records(benchmark, number):
             record = _record(fields, f"benchmark {number}")
             if isinstance(record, Run):

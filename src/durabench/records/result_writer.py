@@ -136,6 +136,7 @@ class ResultWriter:
     def __init__(self, path: Path, file: TextIO, run: Run) -> None:
         self.path = path
         self.run = run
+        self.records_written = 0
         self._file = file
         self._notes: set[Note] = set()
         self._outcome_ids = itertools.count(1)
@@ -155,6 +156,7 @@ class ResultWriter:
         self._file.write(json.dumps(_as_utf8(fields), ensure_ascii=False) + "\n")
         # A record is not fsynced, because that would commit the journal of the filesystem being timed.
         self._file.flush()
+        self.records_written += 1
         return record
 
 
@@ -183,5 +185,6 @@ def result_file(path: Path, run: Run) -> Iterator[ResultWriter]:
             status = "interrupted"
             raise
         finally:
-            writer.append(End(status=status, elapsed_s=time.monotonic() - started_s))
+            elapsed_s, written = time.monotonic() - started_s, writer.records_written
+            writer.append(End(status=status, elapsed_s=elapsed_s, records_before=written))
             os.fsync(file.fileno())

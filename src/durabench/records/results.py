@@ -25,6 +25,8 @@ from durabench.records.schema import (
 from durabench.records.verdicts import Fault, Verdict
 
 _OnTarget = TypeVar("_OnTarget", Timing, Baseline, Outcome, Trial, Wanted)
+#: The status of a run that ended well, but whose file has since lost a line.
+RECORDS_MISSING = "records missing"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class ResultFile:
     path: Path
     label: str
     run: Run
-    #: ``complete``, ``interrupted`` or ``failed``.
+    #: ``complete``, ``interrupted``, ``failed`` or ``RECORDS_MISSING``.
     status: str
     #: The targets, by the name that the other records use. ``Target.name`` stays as it was recorded.
     targets: dict[str, Target]
@@ -52,10 +54,11 @@ class ResultFile:
     @classmethod
     def of(cls, records: Sequence[Record], path: Path = Path(), label: str = "") -> Self:
         """Sort a run's records, which begin with its ``Run``."""
+        status = _status(records)
+        ran_to_its_end = status in ("complete", RECORDS_MISSING)
         records = upgraded(_with_every_target(records))
-        run, last = records[0], records[-1]
+        run = records[0]
         assert isinstance(run, Run)
-        status = last.status if isinstance(last, End) else "interrupted"
         outcomes = [record for record in records if isinstance(record, Outcome)]
         trials = [record for record in records if isinstance(record, Trial)]
         return cls(
@@ -67,7 +70,7 @@ class ResultFile:
             run.wanted or [],
             [record for record in records if isinstance(record, Timing)],
             [record for record in records if isinstance(record, Baseline)],
-            outcomes + _unfinished(outcomes, trials, complete=status == "complete"),
+            outcomes + _unfinished(outcomes, trials, complete=ran_to_its_end),
             trials,
             [record for record in records if isinstance(record, Note)],
         )
@@ -106,6 +109,16 @@ def search_key(record: Outcome | Trial) -> tuple[object, ...]:
         *(record.target, record.filesystem, record.strategy, record.format),
         *(record.size_bytes, record.ranks, record.fault, record.engine),
     )
+
+
+def _status(records: Sequence[Record]) -> str:
+    *before, last = records
+    if not isinstance(last, End):
+        return "interrupted"
+    # Any line that has gone may have been the one failure.
+    if last.status == "complete" and len(before) < (last.records_before or 0):
+        return RECORDS_MISSING
+    return last.status
 
 
 def _with_every_target(records: Sequence[Record]) -> list[Record]:

@@ -4,8 +4,11 @@ import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from durabench.records.cells import Row
 from durabench.records.result_writer import ResultWriter, recordings_of
-from durabench.records.schema import Outcome, Record, Timing
+from durabench.records.results import ResultFile
+from durabench.records.safety import assess
+from durabench.records.schema import End, Outcome, Record, Timing
 from durabench.records.verdicts import Fault, Verdict, worst
 from durabench.runs import run_timings
 from durabench.runs.candidates import StrategyCandidate
@@ -86,7 +89,10 @@ class StepwiseRun:
         return ""
 
     def extra_info(self) -> dict[str, object]:
-        """Return the present candidate's median times and worst verdicts, and its records."""
+        """Return the present candidate's median times, worst verdicts and safety, and its records.
+
+        Only the safety allows for what was not tested: the worst verdict of a thin search may be intact.
+        """
         outcomes = self._outcomes
         cell = self.candidate.cell(self.candidate.storage)
         medians = {
@@ -95,6 +101,7 @@ class StepwiseRun:
             if self.timings
         }
         faults: dict[Fault, None] = dict.fromkeys(outcome.fault for outcome in outcomes)
+        finished = ResultFile.of([*self._records, End(status="complete", elapsed_s=0)])
         return {
             **cell.model_dump(),
             "size_bytes": self._timing.bank.size_bytes,
@@ -103,6 +110,7 @@ class StepwiseRun:
                 fault.value: worst(o.verdict for o in outcomes if o.fault is fault).value
                 for fault in faults
             },
+            "safety": assess([finished]).level_of(Row.of(cell)).value,
             "durabench": [record.model_dump(mode="json") for record in self._records],
         }
 

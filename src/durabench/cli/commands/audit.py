@@ -59,7 +59,6 @@ def command(
         from durabench.cli.running import carry_out, conclude
         from durabench.runs.audit import planned_audit
         from durabench.runs.request import Request
-        from durabench.storage.image import hide_mounts_of
 
         request = Request(
             directories=[] if directory is None else [directory],
@@ -75,6 +74,5 @@ def command(
         with ExitStack() as stack:
             with while_planning("Rehearsing the commands with no cut"):
                 plan = stack.enter_context(planned_audit(request, setup, run, check))
-            hide_mounts_of(plan.storages)
             carry_out(plan, path)
     raise typer.Exit(conclude(path))

@@ -48,7 +48,6 @@ def command(
         from durabench.cli.running import carry_out, conclude
         from durabench.runs.planning import plan_crash
         from durabench.runs.request import Request
-        from durabench.storage.image import hide_mounts_of
 
         request = Request(
             directories=[] if directory is None else [directory],
@@ -67,7 +66,5 @@ def command(
             fail_fast=fail_fast,
         )
         with while_planning("Trying a few saves"):
-            plan = plan_crash(request)
-        hide_mounts_of(plan.storages)
-        carry_out(plan, path, dry_run)
+            carry_out(plan_crash(request), path, dry_run)
     raise typer.Exit(conclude(path))

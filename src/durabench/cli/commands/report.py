@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from durabench.cli import options
+from durabench.records.errors import BadInputError
 from durabench.records.sizes import parse_duration, parse_size
 
 
@@ -47,6 +48,7 @@ def command(
     """Report on result files: what to use, what is lost, and what it costs."""
     from rich.console import Console
 
+    from durabench.cli.junit import write_no_verdicts
     from durabench.report.analysis.goodput import DEFAULT_JOB, TrainingJob
     from durabench.report.load.results import load_results
     from durabench.report.render.outputs import write_reports
@@ -57,7 +59,13 @@ def command(
         DEFAULT_JOB.mtbf_s if mtbf is None else parse_duration(mtbf),
         DEFAULT_JOB.restart_s if restart is None else parse_duration(restart),
     )
-    results = load_results(files, labels)
+    try:
+        results = load_results(files, labels)
+    except BadInputError:
+        # A CI server would show an earlier run's verdicts for this one.
+        if junit and junit.is_file():
+            write_no_verdicts(junit, files)
+        raise
     written = write_reports(results, job, html=html, markdown=markdown, csv=csv, junit=junit)
     Console().print(summary(results, job))
     for path in written:
