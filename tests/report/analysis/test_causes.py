@@ -143,6 +143,50 @@ def test_each_kind_of_flush_counts_for_what_it_keeps(call, expected):
     assert expected in found if expected else found is None
 
 
+def test_a_rollback_is_blamed_on_a_deletion_only_if_it_took_a_newer_step():
+    trial = saves("delete s{old}", *NUMBERED, steps=3)
+    crash = (trial, "write s3", "kill", "rolled-back")
+    assert "old s2 is deleted" in explanation(*crash, acked_step=2, loaded_step=0)
+    keeping = events("begin 1; write s1; ack 1; begin 2; write s2; ack 2; begin 3; delete s1")
+    assert explanation(keeping, "delete s1", "kill", "rolled-back", loaded_step=0) is None
+
+
+def test_a_renamed_file_is_not_blamed_alone_when_others_are_unflushed_too():
+    def cause(*more):
+        trial = saves(*WRITE, "rename tmp a{n}", "open b{n}", "write b{n}", *more, steps=1)
+        return explanation(trial, "step 1", "power-cut", "lost")
+
+    assert "no flush of b1 and a1" in cause()
+    assert "a1 is renamed into place" in cause("flush b{n}")
+
+
+def failures_after(trial, *labels):
+    """The failed states of an audit, each just after the first event with one of the labels."""
+    positions = [next(e.position for e in trial if e.label == label) for label in labels]
+    fields = cell("program") | {"engine": "block", "fault": "power-cut", "verdict": "failed"}
+    return [Outcome(**fields, position=position) for position in positions]
+
+
+def test_an_audit_blames_a_deletion_only_if_the_check_failed_from_then_on():
+    trial = events("delete old; open last; write last; close last")
+    (alone,) = failures_after(trial, "open last")
+    assert likely_cause(alone, trial, others=[alone]).paths == ("last",)
+    both = failures_after(trial, "delete old", "open last")
+    assert likely_cause(both[1], trial, others=both).paths == ("old",)
+
+
+def test_an_audit_does_not_blame_a_log_for_an_unflushed_checkpoint():
+    log = "open log; write log; close log"
+    trial = events(f"{log}; open t; write t; close t; rename t model; mkdir d; {log}")
+    (after_the_rename,) = failures_after(trial, "rename t -> model")
+    at_the_log = after_the_rename.model_copy(update={"position": len(trial) - 2})
+    for others in ([after_the_rename], [at_the_log]):
+        assert likely_cause(at_the_log, trial, others=others).paths == ("model",)
+    only_the_log = events(f"{log}; {log}")
+    reopened = after_the_rename.model_copy(update={"position": 4})
+    assert "log is overwritten" in likely_cause(reopened, only_the_log).explanation
+
+
 def test_an_audit_takes_no_opened_file_for_a_new_one():
     opened = events("open db; write db; flush db; close db")
     assert explanation(opened, "close db", "power-cut", "failed") is None

@@ -14,11 +14,11 @@ from durabench.report.analysis.event_index import EventIndex
 from durabench.report.analysis.state_damage import damage_of
 from durabench.report.analysis.unflushed import (
     CALLS_THAT_COPY,
+    Deletion,
     NewName,
     TracedFile,
     unflushed_after,
     with_parents,
-    within,
 )
 
 _ACTIONS_THAT_BUILD = ("open", "write", "resize", "rename", "link", "mkdir")
@@ -141,7 +141,11 @@ class CrashEvidence:
 
     def will_be_flushed(self, path: str) -> bool:
         """Return whether the unfinished save was going to flush this path, had there been no fault."""
-        return any(e.action == "flush" and e.paths[0] == path for e in self.rest_of_save)
+        return path in self._flushes_to_come
+
+    @cached_property
+    def _flushes_to_come(self) -> set[str]:
+        return {event.paths[0] for event in self.rest_of_save if event.action == "flush"}
 
     @cached_property
     def half_written(self) -> set[str]:
@@ -199,11 +203,17 @@ class CrashEvidence:
         return {
             path: new
             for path, new in self._undone_names.items()
-            if self._was_needed(max([new.save, *self._saves_that_wrote(path)]))
+            if self._was_needed(max(new.save, self._last_save_within.get(path, 0)))
         }
 
-    def _saves_that_wrote(self, folder: str) -> set[int]:
-        return {f.written_by for path, f in self.at_fault.files.items() if within(path, folder)}
+    @cached_property
+    def _last_save_within(self) -> dict[str, int]:
+        """For each file or folder, the last save that wrote to it or to anything inside it."""
+        saves: dict[str, int] = {}
+        for path, file in self.at_fault.files.items():
+            for name in with_parents(path):
+                saves[name] = max(saves.get(name, 0), file.written_by)
+        return saves
 
     @cached_property
     def surviving_save(self) -> int:
@@ -219,11 +229,25 @@ class CrashEvidence:
 
     def _was_needed(self, save: int) -> bool:
         """Return whether harm to this save can explain the verdict, as harm to an older one cannot."""
-        step, loaded_step = self.at_fault.steps.get(save), self.outcome.loaded_step
         if self.outcome.verdict is Verdict.ROLLED_BACK:
-            newer = step is None or loaded_step is None or step > loaded_step
-            return newer and save <= self.at_fault.saves_acked
+            return self.rolled_back_past(save)
         return save > self.surviving_save
+
+    def rolled_back_past(self, save: int) -> bool:
+        """Return whether this save was acknowledged, and the loader returned an older one."""
+        step, loaded_step = self.at_fault.steps.get(save), self.outcome.loaded_step
+        newer = step is None or loaded_step is None or step > loaded_step
+        acked = 0 < save <= self.at_fault.saves_acked
+        return self.outcome.verdict is Verdict.ROLLED_BACK and acked and newer
+
+    def damage_may_explain_more_than(self, deletion: Deletion) -> bool:
+        """Return whether an audit's check first failed only once a damaged file had been opened."""
+        failed_at = (o.position or 0 for o in (self.outcome, *self._others) if o.verdict.unsafe)
+        first_failed_at = min(failed_at)
+        return not self.saves_known and any(
+            deletion.position < file.opened_at <= first_failed_at
+            for file in self.damaged_files.values()
+        )
 
     def _file_that_turns_the_check(self, files: dict[str, TracedFile]) -> str | None:
         """Pick out the one damaged file that an audit's check depends on, if the verdicts show it.
@@ -231,6 +255,8 @@ class CrashEvidence:
         A program writes logs and other checkpoints too. If the check passed until one file was opened,
         and failed while that file was being written, then the others are not to blame.
         """
+        if any(file.renamed_unflushed for file in files.values()):
+            return None  # Any later call may be the first at which that mistake shows.
         index = EventIndex(self._events)
         failures = [other for other in self._others if other.verdict.unsafe]
         first = min(failures, key=index.events_before, default=None)
@@ -249,7 +275,10 @@ def _last_change(file: TracedFile) -> int:
 
 
 def _being_written(later_calls: Sequence[Event]) -> set[str]:
-    """Return the paths on which the next call, flushes aside, is a write."""
-    calls = (event for event in reversed(later_calls) if event.action != "flush")
+    """Return the paths on which the next call, flushes and closes aside, is a write.
+
+    A shell closes the descriptor that it opened, and then writes through a duplicate of it.
+    """
+    calls = (event for event in reversed(later_calls) if event.action not in ("flush", "close"))
     next_action = {event.paths[-1]: event.action for event in calls}
     return {path for path, action in next_action.items() if action == "write"}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from durabench.records.verdicts import EngineName
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.crash_evidence import CrashEvidence
 from durabench.report.analysis.unflushed import with_parents
@@ -35,21 +36,39 @@ def _overwritten(crash: CrashEvidence, candidates: list[str]) -> Cause | None:
     paths = tuple(filter(crash.is_overwritten, candidates))
     if not paths or not crash.nothing_whole:
         return None
-    if copies := tuple(path for path in paths if crash.is_copied(path)):
-        return Cause(
-            CauseKind.COPIES_INTO_PLACE,
-            copies,
-            f"{is_or_are(copies)} overwritten in place by a copy of another file. A move from "
-            "another filesystem, as from TMPDIR, is such a copy.",
-            "Make the temporary file in the checkpoint's own directory, or point TMPDIR there, so "
-            "that it can be renamed. Fsync it before the rename, and the directory after it.",
-        )
+    if _may_be_only_logs(crash, paths):
+        return None
+    if cause := _copied(crash, paths, "overwritten"):
+        return cause
     copy = "copy of" if len(paths) == 1 else "copies of"
     return Cause(
         CauseKind.OVERWRITES_IN_PLACE,
         paths,
         f"The only {copy} {is_or_are(paths)} overwritten in place.",
         f"{_USE_A_TEMPORARY_FILE} A move from another filesystem, as from TMPDIR, overwrites too.",
+    )
+
+
+def _may_be_only_logs(crash: CrashEvidence, overwritten: Sequence[str]) -> bool:
+    """Return whether an audit's check may have failed on one of the other damaged files instead."""
+    others = [file for path, file in crash.damaged_files.items() if path not in overwritten]
+    if crash.saves_known or not others:
+        return False
+    # Only the model engine can tell a file that is written over from one that is appended to.
+    guessed = crash.outcome.engine is not EngineName.MODEL
+    return guessed or any(file.renamed_unflushed for file in others)
+
+
+def _copied(crash: CrashEvidence, paths: Sequence[str], verb: str) -> Cause | None:
+    if not (copies := tuple(filter(crash.is_copied, paths))):
+        return None
+    return Cause(
+        CauseKind.COPIES_INTO_PLACE,
+        copies,
+        f"{is_or_are(copies)} {verb} in place by a copy of another file. A move from another "
+        "filesystem, as from TMPDIR, is such a copy.",
+        "Make the temporary file in the checkpoint's own directory, or point TMPDIR there, so that "
+        "it can be renamed. Fsync it before the rename, and the directory after it.",
     )
 
 
@@ -75,6 +94,9 @@ def renamed_before_flush(crash: CrashEvidence) -> Cause | None:
     paths = tuple(path for path, file in crash.damaged_files.items() if file.renamed_unflushed)
     if not paths or not crash.nothing_whole:
         return None
+    # Flushing the renamed files would not be enough if the save flushes none of its others either.
+    if crash.saves_known and (wider := never_flushed(crash)) and set(wider.paths) - set(paths):
+        return wider
     return Cause(
         CauseKind.RENAMES_BEFORE_FLUSH,
         paths,
@@ -99,7 +121,7 @@ def never_flushed(crash: CrashEvidence) -> Cause | None:
         return None
     also = ""
     if any(name in crash.lost_names for name in with_parents(paths[0])):
-        also = " nor its directory" if len(paths) == 1 else " nor their directories"
+        also = ", nor of its directory" if len(paths) == 1 else ", nor of their directories"
     start = "The save is acknowledged with" if crash.saves_known else "There is"
     return Cause(
         CauseKind.NEVER_FLUSHES_FILE,
@@ -143,6 +165,8 @@ def _incomplete_under_any_name(crash: CrashEvidence) -> Cause | None:
         return None  # The program may be a database, which writes in place by design.
     if not (paths := tuple(crash.damaged_files)):
         return None
+    if len(paths) == 1 and (cause := _copied(crash, paths, "written")):
+        return cause
     it = "it was" if len(paths) == 1 else "they were"
     return Cause(
         CauseKind.EXPOSES_INCOMPLETE_FILE,

@@ -4,7 +4,7 @@ from durabench.records.verdicts import Fault, Verdict
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.crash_evidence import CrashEvidence
 from durabench.report.analysis.data_causes import is_or_are, named
-from durabench.report.analysis.unflushed import parent, within
+from durabench.report.analysis.unflushed import parent, with_parents, within
 
 
 def leftovers(crash: CrashEvidence) -> Cause | None:
@@ -26,7 +26,8 @@ def leftovers(crash: CrashEvidence) -> Cause | None:
             if deletion.written_by == deletion.deleted_by
             and crash.damage.may_have_undone(deletion.position)
         ]
-    if not (paths := tuple(dict.fromkeys(path for path in left if parent(path) not in left))):
+    distinct = dict.fromkeys(left)
+    if not (paths := tuple(path for path in distinct if parent(path) not in distinct)):
         return None
     return Cause(
         CauseKind.TRIPS_OVER_LEFTOVERS,
@@ -38,7 +39,7 @@ def leftovers(crash: CrashEvidence) -> Cause | None:
 
 def deleted_early(crash: CrashEvidence) -> Cause | None:
     state = crash.at_fault
-    if not crash.nothing_whole:
+    if not (crash.nothing_whole or crash.rolled_back_past(crash.surviving_save)):
         return None
     if not crash.saves_known and any(
         file.has_data and not file.unflushed and crash.is_present(path)
@@ -52,6 +53,7 @@ def deleted_early(crash: CrashEvidence) -> Cause | None:
         for deletion in state.deletions
         if deletion.written_by == crash.surviving_save < deletion.deleted_by
         and not crash.damage.surely_undid(deletion.position)
+        and not crash.damage_may_explain_more_than(deletion)
         # A file that no event shows was a checkpoint only if a save makes its name again.
         and (not deletion.unseen or deletion.path in crash.at_end.files)
     ]
@@ -71,8 +73,8 @@ def rolled_back_by_a_name(crash: CrashEvidence) -> Cause | None:
     if crash.outcome.verdict is not Verdict.ROLLED_BACK:
         return None
     never = [path for path, file in crash.damaged_files.items() if file.flushed_by is None]
-    names = [name for name in crash.lost_names if not any(within(path, name) for path in never)]
-    return _no_directory_flush(crash, names)
+    around = {name for path in never for name in with_parents(path)}
+    return _no_directory_flush(crash, [name for name in crash.lost_names if name not in around])
 
 
 def lost_with_its_name(crash: CrashEvidence) -> Cause | None:

@@ -10,11 +10,9 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from durabench.records.schema import Event
-
-_T = TypeVar("_T")
 
 _CALLS_THAT_FLUSH_EVERYTHING = ("sync", "syncfs")
 #: This call only starts write-back, and promises nothing after a power cut.
@@ -163,11 +161,16 @@ class UnflushedState:
         for file in flushed:
             file.unflushed = file.written_after_flush = file.renamed_unflushed = False
             file.flushed_by, file.flushed_at = self.save, event.position
-        # The events do not say which paths are directories. If this one is not, nothing lies in it.
+        # The events do not say which paths are directories, so any that has no data may be one.
+        if self._has_data(path):
+            return
         self.unflushed_deletions = [d for d in self.unflushed_deletions if parent(d.path) != path]
         self.unflushed_names = {
             name: new for name, new in self.unflushed_names.items() if parent(name) != path
         }
+
+    def _has_data(self, path: str) -> bool:
+        return path in self.files and self.files[path].has_data
 
     def _flush_every_name(self) -> None:
         self.unflushed_names.clear()
@@ -180,13 +183,17 @@ class UnflushedState:
             self.files[new].renamed_unflushed = self.files[new].unflushed
 
     def _rename(self, old: str, new: str, event: Event) -> None:
-        moved = [file for path, file in self.files.items() if within(path, old)]
+        paths = [old] if self._has_data(old) else [p for p in self.files if within(p, old)]
+        moved = [self.files[path] for path in paths]
         if all(file.written_by < self.save for file in moved):
             # For a loader that knows only one name, an earlier checkpoint moved aside is deleted.
             self._note_deletion(old, event, unseen=not moved)
         self._forget(new)
-        _move(self.files, old, new)
-        _move(self.unflushed_names, old, new)
+        for path in paths:
+            new_path = new + path[len(old) :]
+            self.files[new_path] = self.files.pop(path)
+            if path in self.unflushed_names:
+                self.unflushed_names[new_path] = self.unflushed_names.pop(path)
         if not moved:
             self._touch(new, event).unseen = True
         for file in moved:
@@ -223,9 +230,3 @@ def with_parents(path: str) -> list[str]:
 
 def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(f"{folder}/")
-
-
-def _move(table: dict[str, _T], old: str, new: str) -> None:
-    """Rename a key of the table, along with the keys of everything inside it."""
-    for name in [name for name in table if within(name, old)]:
-        table[new + name[len(old) :]] = table.pop(name)
