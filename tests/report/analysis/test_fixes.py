@@ -1,10 +1,12 @@
 """Each printed fix is applied to a saver that gets it, and the same search must then find no loss."""
 
+import os
 import tempfile
 from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from durabench.banks.shapes import bank_spec
 from durabench.engines.budget import Budget
@@ -239,6 +241,22 @@ def test_an_audit_blames_the_file_that_its_check_reads(search, tmp_path):
     assert failure.cause.paths == ("last.ckpt",)
     renamed = "echo whole > {dir}/t; sync {dir}/t; mv {dir}/t {dir}/last.ckpt; sync {dir}"
     assert_passes(saving(renamed), search, tmp_path)
+
+
+@pytest.mark.parametrize("search", [CUTS, REAL_CUTS], ids=["model", "block"])
+def test_a_synchronous_write_counts_as_a_flush(search, tmp_path):
+    def kind(flags):
+        class NeverFlushesItsRename(buggy.Sound):
+            def save(self, state, step):
+                descriptor = os.open(self.directory / "staged", os.O_WRONLY | os.O_CREAT | flags)
+                with open(descriptor, "wb") as file:
+                    torch.save(state, file)
+                os.replace(self.directory / "staged", self.path)
+
+        return searched(subject_of(NeverFlushesItsRename), search, tmp_path)[1].cause.kind
+
+    assert kind(os.O_DSYNC) is CauseKind.NEVER_FLUSHES_DIRECTORY
+    assert kind(0) in (CauseKind.RENAMES_BEFORE_FLUSH, CauseKind.NEVER_FLUSHES_FILE)
 
 
 class LeavesTwoShardsUnflushed(buggy.LeavesOneShardUnflushed):

@@ -107,6 +107,7 @@ class _Marker:
                 label=_as_utf8(label),
                 action=call.action if call else None,
                 paths=tuple(map(_as_utf8, call.paths)) if call else (),
+                synchronous=call.synchronous if call else False,
             )
         )
 

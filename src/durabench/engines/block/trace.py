@@ -33,6 +33,8 @@ class Mark(BaseModel):
     label: str
     action: Action | None = None
     paths: tuple[str, ...] = ()
+    #: The call is a write that flushes its own bytes.
+    synchronous: bool = False
 
     @property
     def system_call(self) -> str:
@@ -138,6 +140,8 @@ class BlockTrace:
                 timeline.events.append(Event(position=position, kind="commit", label=item.label))
             elif item.action:
                 timeline.add_call(item.action, item.paths, position, item.system_call)
+                if item.synchronous:
+                    timeline.add_call("flush", item.paths, position, item.system_call)
         return timeline.events
 
     def operations(self, cut: Cut) -> list[str]:

@@ -55,6 +55,14 @@ class FileCall:
         return self.notification.name != "sync"
 
     @property
+    def synchronous(self) -> bool:
+        """Whether it is a write that flushes its own bytes, as under ``O_DSYNC``."""
+        try:
+            return self.action == "write" and write_target(self.notification, 0).synchronous
+        except OSError:
+            return False  # The thread has gone, so the call will do nothing.
+
+    @property
     def descriptor(self) -> Path | None:
         """A link in ``/proc`` to the writer's open file, if the call works on a descriptor."""
         operands = self.notification.syscall.operands
