@@ -272,6 +272,7 @@ def _become_child(body: Callable[[Channel], object], channel: Channel, parent: i
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         _silence()
+        _avoid_lost_openmp_workers()
         body(channel)
         status = 0
     except BaseException as error:
@@ -288,6 +289,15 @@ def _stop_openmp_workers() -> None:
     """
     if pause := getattr(LIBC, "omp_pause_resource_all", None):
         pause(_OMP_PAUSE_SOFT)
+
+
+def _avoid_lost_openmp_workers() -> None:
+    """Keep torch to one thread in a child whose parent had no way to end OpenMP's workers.
+
+    The OpenMP library that comes with torch 2.6 is too old to have that call.
+    """
+    if (torch := sys.modules.get("torch")) and not hasattr(LIBC, "omp_pause_resource_all"):
+        torch.set_num_threads(1)
 
 
 def _silence() -> None:
