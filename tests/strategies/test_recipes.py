@@ -147,7 +147,7 @@ def test_each_save_is_split_into_its_own_phases(tmp_path, name, phases):
 
 @pytest.mark.parametrize(
     ("format_name", "layout"),
-    [("safetensors", {"w": (torch.complex64, (1,))}), ("minidb", {"": (torch.float32, (1,))})],
+    [("safetensors", {"w": (torch.complex128, (1,))}), ("minidb", {"": (torch.float32, (1,))})],
 )
 def test_a_format_refuses_what_it_cannot_hold(format_name, layout):
     resolve("rename", "torch").check(layout)

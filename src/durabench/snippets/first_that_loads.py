@@ -1,4 +1,5 @@
 # The numbered recipes include this file as text, and the libraries' adapters import it.
+import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -13,8 +14,9 @@ def first_that_loads(paths: Iterable[Path], read: Callable[[Path], Loaded]) -> L
         try:
             return read(path)
         except Exception as error:
-            # The traceback would keep half-loaded tensors in memory during the next attempt.
-            errors.append(error.with_traceback(None))
+            # The failed calls' variables would keep half-loaded tensors in memory.
+            traceback.clear_frames(error.__traceback__)
+            errors.append(error)
     if errors:
         raise errors[0]
     return None

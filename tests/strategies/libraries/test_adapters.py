@@ -19,6 +19,7 @@ from durabench.strategies.libraries import LIBRARIES
 from durabench.strategies.libraries.lightning import checkpoints_to_try
 from durabench.strategies.libraries.stand_in_job import StandInJob
 from durabench.strategies.registry import resolve
+from durabench.subjects.blame import NotToBlameError
 from durabench.subjects.strategy import StrategySubject
 from durabench.system.processes.children import ChildError, call_forked
 from durabench.system.processes.groups import call_group
@@ -53,9 +54,28 @@ def judged(subject, directory):
     return subject.judge(directory, b"begin %d\nack %d\n" % (subject.steps, subject.steps))
 
 
+def async_save_copies_cpu_tensors(folder):
+    """Ask torch itself, with no adapter between. Torch 2.6 saves them from the caller's own memory."""
+    import torch.distributed.checkpoint as dcp
+
+    weight, addresses = torch.ones(4), []
+
+    class Watching(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            addresses.append(self.state_dict["weight"].data_ptr())
+            return super().create_local_plan()
+
+    dcp.async_save({"weight": weight}, checkpoint_id=folder, planner=Watching()).result()
+    return addresses != [weight.data_ptr()]
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_it_resumes_bit_for_bit_and_keeps_what_it_says(name, tmp_path):
+def test_it_resumes_bit_for_bit_and_keeps_what_it_says(name, tmp_path, tmp_path_factory):
     strategy = library(name)
+    if name.endswith("+async"):
+        probe = tmp_path_factory.mktemp("probe")
+        if not call_forked(lambda: async_save_copies_cpu_tensors(probe), LIMIT_S):
+            pytest.skip("This torch's async_save lets training change the tensors that it saves.")
     subject = saved(strategy, tmp_path, strategy.keeps + 2)
     held_bytes = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
     judgement = judged(subject, tmp_path)
@@ -143,6 +163,13 @@ def test_only_a_fallback_passes_over_an_empty_file(name, newest, tmp_path):
     # Step 1 is not yet acknowledged here, so the judge goes on to save over the damage.
     judgement = falling_back.judge(tmp_path, b"begin 1\n")
     assert (judgement.verdict, judgement.loaded_step) == (Verdict.INTACT, 0)
+
+
+def test_a_call_that_this_torch_does_not_take_is_no_verdict_on_dcp(tmp_path, monkeypatch):
+    subject = saved(library("dcp+steps+fallback"), tmp_path, 1)
+    monkeypatch.setattr("torch.distributed.checkpoint.load", lambda state: None)
+    with pytest.raises(NotToBlameError, match="adapter"):
+        judged(subject, tmp_path)
 
 
 def test_dcp_names_the_cause_of_an_error(tmp_path):
