@@ -27,7 +27,7 @@ def command(
     from_checkpoint: Annotated[
         Path | None,
         typer.Option(
-            metavar="PATH", help="Save the tensors of a .pt, .safetensors or model folder."
+            metavar="PATH", help="Save the tensors of your own checkpoint: a file or its folder."
         ),
     ] = None,
     strategies: options.Strategies = None,
