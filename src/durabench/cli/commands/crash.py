@@ -66,5 +66,6 @@ def command(
             fail_fast=fail_fast,
         )
         with while_planning("Trying a few saves"):
-            carry_out(plan_crash(request), path, dry_run)
+            plan = plan_crash(request)
+        carry_out(plan, path, dry_run)
     raise typer.Exit(conclude(path))
