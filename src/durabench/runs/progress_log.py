@@ -30,7 +30,7 @@ class ProgressLog(Watcher):
         self._write, self._quiet_s = write, quiet_s
         self._stage, self._tasks, self._tasks_begun = "", 0, 0
         self._task = self._part = self._count = ""
-        self._task_began_s = self._shown_s = time.monotonic()
+        self._began_s = self._shown_s = time.monotonic()
         self._ends_s = 0.0
 
     def stage(self, title: str, tasks: int) -> None:
@@ -39,11 +39,11 @@ class ProgressLog(Watcher):
     def task(self, title: str) -> None:
         self._task, self._part, self._count = title, "", ""
         self._tasks_begun += 1
-        self._task_began_s = self._shown_s = time.monotonic()
+        self._began_s = self._shown_s = time.monotonic()
         self._show_task()
 
     def part(self, title: str) -> None:
-        self._part, self._count = title, ""
+        self._part, self._count, self._began_s = title, "", time.monotonic()
 
     def states(self, done: int, planned: int, unit: str = "states") -> None:
         self._count = f"{done:,} of {planned:,} {unit}"
@@ -65,7 +65,7 @@ class ProgressLog(Watcher):
     def _status(self) -> list[str]:
         """Return how far the task has come, and how long the whole run still needs."""
         now_s = time.monotonic()
-        done = self._count or f"{rough_time(now_s - self._task_began_s)} so far"
+        done = self._count or f"{rough_time(now_s - self._began_s)} so far"
         status = [f"{self._part}: {done}" if self._part else done]
         # An estimate that has run out says nothing true, so it is left out until the next one.
         if self._ends_s > now_s:
