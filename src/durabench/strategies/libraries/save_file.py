@@ -30,7 +30,7 @@ def check(layout: Layout) -> None:
         except Exception:
             raise BadInputError(
                 f"safetensors cannot hold {name}, which is {dtype}. "
-                "Choose a strategy that saves with torch, such as dcp."
+                "Choose a strategy that saves with torch, such as durable."
             ) from None
 
 
