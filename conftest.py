@@ -27,7 +27,8 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return collection_path == _unwanted_folder(config) or None
+    # Without its settings pytest searches the whole checkout, and would take crash_test.py for a test.
+    return collection_path in (_unwanted_folder(config), ROOT / "src") or None
 
 
 def pytest_collection_modifyitems(config, items):

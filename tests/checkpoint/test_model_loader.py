@@ -129,6 +129,18 @@ def test_a_damaged_file_is_named(tmp_path, model):
         loader.load(loader.latest())
 
 
+def test_no_setting_makes_it_run_a_files_code(tmp_path, model, monkeypatch):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    torch.save({"weight": MakesAFolder()}, tmp_path / "model.pt")
+    with pytest.raises(pickle.UnpicklingError):
+        FileModelLoader(model, tmp_path).load(FileModelStorage(tmp_path / "model.pt"))
+    assert not (tmp_path / "ran").exists()
+
+
 def test_misuse(tmp_path, model):
     for ttl in (-1, float("nan")):
         with pytest.raises(ValueError, match="ttl"):

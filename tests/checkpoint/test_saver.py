@@ -154,6 +154,16 @@ def test_without_an_index_the_files_of_other_programs_go_by_step_and_come_first(
         assert restored(tmp_path) == 2
 
 
+def test_without_an_index_a_later_higher_step_with_no_serial_is_the_newest(tmp_path):
+    save(tmp_path, [100])
+    os.utime(tmp_path / "iteration_100.pth", (1, 1))
+    for step in (200, 300):
+        torch.save(state(step), tmp_path / f"iteration_{step}.pth")
+    (tmp_path / "checkpoint.json").unlink()
+    with pytest.warns(UserWarning, match="missing"):
+        assert restored(tmp_path) == 300
+
+
 def test_no_flipped_bit_in_the_index_goes_back_silently(tmp_path, recwarn):
     save(tmp_path, [2, 3])
     index, steps = tmp_path / "checkpoint.json", set()

@@ -96,6 +96,15 @@ def test_only_a_result_whose_run_has_ended_is_moved(tmp_path):
     assert (tmp_path / "r-old2.html").read_text() == "its page"
 
 
+def test_the_recordings_of_a_result_with_another_suffix_stay_with_it(tmp_path):
+    with result_file(tmp_path / "r.jsonl", canned.run()):
+        (tmp_path / "r.recordings").mkdir()
+    with pytest.raises(BadInputError, match=r"share r\.recordings with r\.jsonl"):
+        set_aside(tmp_path / "r.json")
+    (tmp_path / "r.jsonl").unlink()
+    assert "r-old1.recordings" in set_aside(tmp_path / "r.json")
+
+
 def test_junit_is_not_green_without_the_failing_records(tmp_path):
     assert status(*KILLS, "--strategy", "overwrite", "--out", "r.jsonl") == 1
     lines = (tmp_path / "r.jsonl").read_text().splitlines(keepends=True)

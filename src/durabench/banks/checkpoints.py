@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from durabench.banks.real.folders import Choice, choose, read_chosen
+from durabench.banks.real.parts import Part
 from durabench.banks.real.problems import WAY_OUT, listed
 from durabench.banks.real.stored import Contents, StoredTensor
 from durabench.banks.spec import BankSpec, TensorSpec
@@ -34,6 +35,11 @@ def read_tensors(path: Path) -> dict[str, StoredTensor]:
     return _uniquely_named(read_chosen(choose(path)))
 
 
+def _name_of(part: Part, folder: Path) -> str:
+    name = str(part.path.relative_to(folder))
+    return f"{name} with its other shards" if part.is_shard and not part.is_index else name
+
+
 def _notes(path: Path, choice: Choice, contents: Contents, size_bytes: int) -> tuple[Note, ...]:
     """Return what the user needs to know to trust the bank's size."""
     notes = []
@@ -43,7 +49,7 @@ def _notes(path: Path, choice: Choice, contents: Contents, size_bytes: int) -> t
     ]
     left_out = choice.left_out + large
     if len(choice.parts) > 1 or left_out:
-        taken = listed(str(part.path.relative_to(path)) for part, _ in choice.parts)
+        taken = listed(_name_of(part, path) for part, _ in choice.parts)
         message = f"The bank holds the tensors of {taken}."
         if left_out:
             others = listed(str(other.relative_to(path)) for other in left_out)

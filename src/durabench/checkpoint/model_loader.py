@@ -115,7 +115,7 @@ class FileModelLoader:
     def load(self, storage: FileModelStorage, map_location: MapLocation = None) -> dict[str, Any]:
         """Return the state dict, with its checksums verified."""
         try:
-            state: dict[str, Any] = reader.load(storage.path, map_location)
+            state: dict[str, Any] = reader.load(storage.path, map_location, weights_only=True)
         except FileNotFoundError as error:
             error.add_note("It may have expired. Save with a longer ttl, or with ttl=None.")
             raise

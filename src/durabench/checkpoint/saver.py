@@ -15,7 +15,7 @@ import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from durabench.checkpoint import fallback, reader, writer
 from durabench.checkpoint.errors import DamagedCheckpointError
@@ -32,6 +32,15 @@ _NAME = re.compile(r"iteration_(-?[0-9]+)\.pth")
 _TAG = re.compile(rf"\.({_NAME.pattern})\.loose")
 _SERIAL_RECORD = ".saver_serial"
 _READ_ATTEMPTS = 20
+
+
+class _Found(NamedTuple):
+    """A checkpoint in the directory, with all that can place it in the order of the saves."""
+
+    serial: int
+    step: int
+    time_ns: int
+    name: str
 
 
 class Saver:
@@ -149,10 +158,7 @@ class Saver:
         with suppress(DamagedCheckpointError, OSError, ValueError):
             return int(reader.read_record(path, _SERIAL_RECORD) or 0)
         # The file may yet prove readable, so it must not pass for the oldest and be deleted first.
-        try:
-            return path.stat().st_mtime_ns
-        except FileNotFoundError:
-            return 0
+        return _time_ns(path)
 
     def _names_to_carry_on(self) -> list[str]:
         """Return the checkpoints that the next index starts from. Refuse if another writer was here."""
@@ -184,13 +190,25 @@ class Saver:
         return names, "" if consistent else doubt
 
     def _on_disk(self) -> list[str]:
-        """Return every checkpoint in the directory, oldest first: by serial, and then by step."""
+        """Return every checkpoint in the directory, oldest first: by serial, and then by step.
+
+        A file with no serial follows those that have both a lower step and an earlier time. Either
+        alone can mislead: a step after a fresh start, and a time after a copy.
+        """
         try:
             matches = filter(None, map(_NAME.fullmatch, os.listdir(self._directory)))
         except FileNotFoundError:
             return []
-        order = sorted((self._serial_of(match[0]), int(match[1]), match[0]) for match in matches)
-        return [name for _, _, name in order]
+        files = [
+            _Found(self._serial_of(m[0]), int(m[1]), _time_ns(self._directory / m[0]), m[0])
+            for m in matches
+        ]
+
+        def place(file: _Found) -> tuple[int, int]:
+            before = (f.serial for f in files if f.step < file.step and f.time_ns < file.time_ns)
+            return file.serial or max(before, default=0), file.step
+
+        return [file.name for file in sorted(files, key=place)]
 
     def _tags(self) -> list[re.Match[str]]:
         return list(filter(None, map(_TAG.fullmatch, os.listdir(self._directory))))
@@ -207,6 +225,13 @@ class Saver:
                 continue
             with suppress(OSError):
                 (self._directory / tag[0]).unlink()
+
+
+def _time_ns(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return 0
 
 
 def _parse_index(text: bytes) -> tuple[list[str], bool]:

@@ -55,9 +55,23 @@ def check_result_path(path: Path) -> None:
     """Refuse a path that could not take a result even after ``set_aside``. This changes nothing."""
     if os.path.lexists(path):
         _check_movable(path)
+    if owner := _other_owner(path):
+        raise _refusal(path, f"it would share {recordings_of(path).name} with {owner.name}")
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
         raise _refusal(path, f"{folder} is not a writable directory")
+
+
+def _other_owner(path: Path) -> Path | None:
+    """Return a result whose name differs only in its suffix, if their common recordings exist."""
+    if not os.path.lexists(recordings_of(path)):
+        return None
+    for other in path.parent.iterdir():
+        if other != path and other.stem == path.stem and other.is_file():
+            with suppress(OSError), other.open("rb") as file:
+                if file.read(len(RESULT_SIGNATURE)) == RESULT_SIGNATURE:
+                    return other
+    return None
 
 
 def _check_movable(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 import shutil
 
 import pytest
@@ -89,6 +90,10 @@ def test_a_bad_index_is_refused(sharded, text, words):
         (["consolidated.00.pth", "consolidated.01.pth"], 2),
         ([f"shard-0000{rank}-model-00001-of-00001.safetensors" for rank in (1, 2)], 2),
         (["rank0/model.pt", "rank1/model.pt"], 2),
+        (["mp_rank_00_000/model.pt", "mp_rank_00_001/model.pt"], 2),
+        ([f"layer_0{n}-model_0{n}-model_states.pt" for n in (0, 1)], 2),
+        (["shard_0.pt", "shard_1.pt"], 2),
+        (["model.pt", "ema.pt", "model.optim.pt", "rng_state_0.pth", "rng_state_1.pth"], 5),
         (["model.safetensors", "model_1.safetensors", "random_states_0.pkl"], 3),
         (["model_index.json", "unet/model.safetensors", "unet/model.bin", "vae/model.bin"], 2),
         (["model.bin", "global_step5/zero_pp_rank_0_mp_rank_00_optim_states.pt"], 2),
@@ -103,6 +108,11 @@ def test_the_parts_of_one_save_add_up_and_copies_do_not(tmp_path, names, copies)
     "names",
     [
         ["epoch=1.ckpt", "epoch=2.ckpt"],
+        ["frank_100.ckpt", "frank_200.ckpt"],
+        ["lora_rank8_step100.pt", "lora_rank8_step200.pt"],
+        ["lora_rank8/adapter_model.safetensors", "lora_rank16/adapter_model.safetensors"],
+        ["step100_rank0.pt", "step200_rank0.pt"],
+        ["optimizer_step1.pt", "optimizer_step2.pt"],
         ["with_optimizer_1.pt", "with_optimizer_2.pt"],
         ["checkpoint-500/model.safetensors", "checkpoint-1000/model.safetensors"],
         ["global_step1/mp_rank_00_model_states.pt", "global_step2/mp_rank_00_model_states.pt"],
@@ -121,6 +131,28 @@ def test_a_large_file_in_another_format_is_named_as_left_out(tmp_path):
     assert notes_of(tmp_path) == ""
     (tmp_path / "moments.msgpack").write_bytes(bytes(2 * MIB))
     assert "leaves out moments.msgpack." in notes_of(tmp_path)
+
+
+def test_a_file_is_a_copy_only_if_it_holds_the_same_weights(tmp_path):
+    write(tmp_path, "model.pt")
+    write(tmp_path, "adapter.safetensors", state={"x": torch.ones(3)})
+    assert checkpoint_spec(tmp_path).size_bytes == SIZE_BYTES + 3 * 4
+
+
+@pytest.mark.parametrize("name", ["scaler.pkl", "tokenizer.bin", "pytorch_model.bin"])
+def test_another_programs_file_is_left_out_unless_it_is_named_as_the_model(tmp_path, name):
+    write(tmp_path, "ckpt.pt")
+    (tmp_path / name).write_bytes(pickle.dumps({"a": 1}))
+    if "model" in name:
+        with pytest.raises(BadInputError, match=name):
+            checkpoint_spec(tmp_path)
+    else:
+        assert checkpoint_spec(tmp_path).size_bytes == SIZE_BYTES
+
+
+def test_the_legacy_format_is_known_in_an_old_pickle_protocol(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "a.pt", pickle_protocol=1, _use_new_zipfile_serialization=False)
+    assert described(state_of(tmp_path / "a.pt")) == described(WEIGHTS)
 
 
 def test_links_to_a_checkpoint_do_not_count_again(tmp_path):

@@ -1,12 +1,13 @@
 """Reads one file of tensors. Its first bytes tell its format, since names and suffixes vary."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from durabench.banks.real.problems import OtherFormatError, reading
 from durabench.banks.real.safetensors_files import LENGTH_BYTES, read_safetensors
 from durabench.banks.real.spans import Span
 from durabench.banks.real.stored import Contents
-from durabench.banks.real.torch_files import LEGACY_MAGIC, ZIP_MAGIC, read_legacy, read_zip
+from durabench.banks.real.torch_files import LEGACY_MAGICS, ZIP_MAGIC, read_legacy, read_zip
 from durabench.records.errors import BadInputError
 
 _HEAD_BYTES = 64
@@ -15,7 +16,7 @@ _LFS_POINTER = b"version https://git-lfs"
 _COMPRESSED = (b"\x1f\x8b\x08", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd")
 
 
-def _read(span: Span) -> Contents:
+def _reader_for(span: Span) -> Callable[[Span], Contents]:
     with span.open() as file:
         head = file.read(_HEAD_BYTES)
     if not head:
@@ -23,15 +24,25 @@ def _read(span: Span) -> Contents:
     if head.startswith(_LFS_POINTER):
         raise BadInputError("it is a Git LFS pointer, whose data `git lfs pull` would fetch")
     if head.startswith(ZIP_MAGIC):
-        return read_zip(span)
-    if LEGACY_MAGIC in head:
-        return read_legacy(span)
+        return read_zip
+    if any(magic in head for magic in LEGACY_MAGICS):
+        return read_legacy
     # The length of a safetensors header is small, so its last byte is zero.
     if head[LENGTH_BYTES - 1 :].startswith(b"\0{"):
-        return read_safetensors(span)
+        return read_safetensors
     if head.startswith(_COMPRESSED):
         raise BadInputError("it is compressed, and must be unpacked first")
     raise OtherFormatError("it was written by neither torch.save nor safetensors")
+
+
+def is_foreign(path: Path) -> bool:
+    """Say whether a file can be opened, and is in none of the formats that are read here."""
+    try:
+        if path.is_file():
+            _reader_for(Span.of(path))
+    except (BadInputError, OSError) as error:
+        return isinstance(error, OtherFormatError)
+    return False
 
 
 def read_file(path: Path) -> Contents:
@@ -40,6 +51,6 @@ def read_file(path: Path) -> Contents:
         # Opening a pipe would wait for a writer.
         if not path.is_file():
             raise BadInputError("it is not a regular file")
-        contents = _read(span)
+        contents = _reader_for(span)(span)
     contents.file_bytes = span.length
     return contents

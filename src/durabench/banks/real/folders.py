@@ -5,9 +5,16 @@ earlier steps. Copies are left out and reported. Where nothing says which save i
 """
 
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from durabench.banks.real.likeness import (
+    differ_in_step,
+    hold_the_same_tensors,
+    is_copy,
+    is_whole_save,
+)
 from durabench.banks.real.parts import Part, is_training_state, parts_among, unknown_among
 from durabench.banks.real.problems import listed, reading
 from durabench.banks.real.stored import Contents
@@ -15,8 +22,6 @@ from durabench.records.errors import BadInputError
 
 #: How many levels of folders are searched below the one that was given.
 _DEPTH = 4
-#: Each rank's file has the same names as the others, and is no copy of them.
-_OF_ONE_RANK = re.compile(r"rank[-_]?\d|^consolidated\.\d|^shard-\d+-model-|^__\d+\.metadata$")
 #: A folder with one of these files is one save, of a Diffusers pipeline or by Accelerate.
 _MARKS_OF_ONE_SAVE = ("model_index.json", "random_states_0.pkl")
 
@@ -51,19 +56,10 @@ def _is_one_save(folder: Path) -> bool:
 
 def _without_copies(weights: list[Part]) -> list[Part]:
     """Prefer safetensors to pickles, an index to loose files, and model.bin to model.fp16.bin."""
-    weights = [part for part in weights if part.is_safetensors] or weights
-    weights = [part for part in weights if part.is_index] or weights
-    words = [part.words for part in weights]
-    return [
-        part
-        for part, own in zip(weights, words, strict=True)
-        if not any(other < own for other in words)
-    ]
-
-
-def _is_whole_save(path: Path) -> bool:
-    """Say whether a file or folder could be a checkpoint by itself, going by its name."""
-    return not (is_training_state(path) or _OF_ONE_RANK.search(path.name))
+    best = [part for part in weights if part.is_safetensors] or weights
+    best = [part for part in best if part.is_index] or best
+    best = [part for part in best if not any(other.words < part.words for other in best)]
+    return [part for part in weights if part in best or not is_copy(part, best)]
 
 
 def _choose_below(folders: list[Path], depth: int, visited: set[Path]) -> dict[Path, Choice]:
@@ -110,8 +106,11 @@ def _choose(folder: Path, depth: int, visited: set[Path]) -> Choice:
         choice.left_out += filter(_looks_used, others if depth else [])
         folders = [entry for entry in folders if is_training_state(entry)]
     below = _choose_below(folders, depth, visited)
-    # DeepSpeed's global_step folders are training state, and yet each belongs to another save.
-    saves = [entry for entry in below if _is_whole_save(entry) or entry.name.startswith("global_")]
+    saves = [
+        entry
+        for entry in below
+        if is_whole_save(entry) or any(differ_in_step(entry, other) for other in below)
+    ]
     if len(saves) > 1 and not _is_one_save(folder):
         raise _several(folder, saves)
     for entry, inner in below.items():
@@ -131,16 +130,19 @@ def choose(path: Path) -> Choice:
 def read_chosen(choice: Choice) -> Contents:
     """Read the parts. Two files of one folder that hold mostly the same tensors are two checkpoints."""
     contents = Contents()
-    layouts: dict[Path, set[tuple[str, tuple[int, ...]]]] = {}
+    earlier: dict[Path, list[tuple[Path, Contents]]] = defaultdict(list)
     for part, prefix in choice.parts:
-        found, folder = part.read(), part.path.parent
+        found, path, folder = part.read(), part.path, part.path.parent
         contents.add(found, prefix)
-        if not _is_whole_save(part.path) or _is_one_save(folder):
-            continue
-        layout = {(tensor.name, tensor.shape) for tensor in found.tensors}
-        for path, other in layouts.items():
-            if path.parent == folder and 2 * len(layout & other) > min(len(layout), len(other)):
+        for other, held in [] if _is_one_save(folder) else earlier[folder]:
+            if _may_be_two_saves(path, other) and hold_the_same_tensors(found, held):
                 beside = [part.path for part, _ in choice.parts if part.path.parent == folder]
-                raise _several(folder, list(filter(_is_whole_save, beside)))
-        layouts[part.path] = layout
+                raise _several(
+                    folder, [p for p in beside if p == path or _may_be_two_saves(p, path)]
+                )
+        earlier[folder].append((path, found))
     return contents
+
+
+def _may_be_two_saves(one: Path, other: Path) -> bool:
+    return (is_whole_save(one) and is_whole_save(other)) or differ_in_step(one, other)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from durabench.banks.real.distributed import DATA_SUFFIX, METADATA, is_metadata, read_distributed
-from durabench.banks.real.files import read_file
+from durabench.banks.real.files import is_foreign, read_file
 from durabench.banks.real.shards import SHARD_NUMBERS, indexed_shards, numbered_shards, read_shards
 from durabench.banks.real.stored import Contents
 from durabench.records.errors import BadInputError
@@ -16,6 +16,7 @@ _INDEX = re.compile(r"\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json$")
 _TRAINING_STATE = re.compile(
     r"^(optim|optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args"
     r"|dl_state_dict|custom_checkpoint)(?![a-z])|_optim_states|^global_step\d+$|^meta\.pt$"
+    r"|\.optim(izer)?\.|(?<![a-z])ema\.\w+$"
 )
 
 
@@ -66,6 +67,9 @@ def _holds_tensors(path: Path) -> bool:
     if is_metadata(path):
         return True
     if name.startswith("."):
+        return False
+    # Tokenizers, data sets and plain pickles use these suffixes too. A model's own file may be damaged.
+    if name.endswith((".bin", ".pkl")) and "model" not in name and is_foreign(path):
         return False
     # Most .pkl files are plain pickles, but Accelerate gives that suffix to some of torch's.
     pickled_state = name.endswith(".pkl") and is_training_state(path)

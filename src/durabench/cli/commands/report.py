@@ -61,12 +61,12 @@ def command(
     )
     try:
         results = load_results(files, labels)
+        written = write_reports(results, job, html=html, markdown=markdown, csv=csv, junit=junit)
     except BadInputError:
         # A CI server would show an earlier run's verdicts for this one.
         if junit and junit.is_file():
             write_no_verdicts(junit, files)
         raise
-    written = write_reports(results, job, html=html, markdown=markdown, csv=csv, junit=junit)
     Console().print(summary(results, job))
     for path in written:
         typer.echo(f"Wrote {path}", err=True)
