@@ -146,6 +146,24 @@ def test_an_interrupted_state_has_no_verdict_and_earlier_ones_stand(
     assert level(found, storage) is (Level.UNSAFE if verdict_before.unsafe else Level.UNKNOWN)
 
 
+@pytest.mark.parametrize(
+    "engine", [ENGINES[EngineName.LIVE], ENGINES[EngineName.MODEL]], ids=["live", "model"]
+)
+def test_an_interrupted_optional_state_may_be_a_hang_and_so_is_no_pass(engine, storage):
+    def judge(directory, output):
+        if next(judged) == whole.required_total:
+            raise OutOfTime
+        return Judgement(Verdict.INTACT)
+
+    subject, judged = small(SAFE), itertools.count()
+    (whole,) = trials(searched(engine, Fault.KILL, subject, storage))
+    subject.judge = judge
+    found = searched(engine, Fault.KILL, subject, storage)
+    assert trials(found)[0].required_tried == whole.required_total
+    assert "may have hung" in found[-1].detail
+    assert level(found, storage) is Level.UNKNOWN
+
+
 @each_engine
 def test_a_writer_that_cannot_start_is_untested(engine, fault, storage):
     subject = small(SAFE)

@@ -318,3 +318,24 @@ def test_trouble_in_the_middle_of_a_search_leaves_the_trial_of_its_earlier_state
     subject.judge = judge
     lost, trial, ending = found_by(planned(LiveEngine(), subject, Fault.KILL, directory(tmp_path)))
     assert (lost.trial, trial.states_tried, ending.verdict) == (trial.id, 1, Verdict.UNTESTED)
+
+
+def test_a_loader_that_runs_out_of_memory_and_discards_the_file_has_lost_it(tmp_path):
+    class Discards(Sound):
+        def load(self):
+            if files := list(self.directory.iterdir()):
+                list(map(os.unlink, files))
+                raise MemoryError
+
+    spec = replace(class_spec("saver", Discards), stateless=True)
+    assert control(spec, directory(tmp_path)).verdict is Verdict.LOST
+
+
+def test_a_save_that_makes_calls_for_ever_is_stuck(tmp_path):
+    def act(folder):
+        while True:
+            (folder / "waiting").write_bytes(b"x")
+            time.sleep(0.02)
+
+    outcome = control(saver_that(act, WRITER), directory(tmp_path), timeout_s=0.2)
+    assert (outcome.verdict, "hung for 2 s" in outcome.detail) == (Verdict.STUCK, True)

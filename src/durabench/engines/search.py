@@ -21,6 +21,9 @@ from durabench.subjects.subject import Subject
 from durabench.system.processes.children import ChildError
 from durabench.system.processes.waits import OutOfTime, deadline
 
+_MAY_HAVE_HUNG = "The budget interrupted a crash state that was slow to end, and may have hung."
+_MORE_TIME = "Give a larger --budget, or leave it out."
+
 
 @dataclass(frozen=True)
 class PlannedSearch:
@@ -124,7 +127,7 @@ class _SearchLoop:
             raise UntestableError(
                 f"The budget of {self._planned.budget.seconds:g} s ran out before {short_of} had "
                 "been tried.",
-                "Give a larger --budget, or leave it out.",
+                _MORE_TIME,
             )
         if not allowance.tried:
             raise UntestableError(
@@ -157,6 +160,12 @@ class _SearchLoop:
                     # It ends the search, but only after the trial on which earlier outcomes rest.
                     trouble = error
                     break
+                except OutOfTime:
+                    # An optional state was begun because it should have ended in time. It may
+                    # have hung, which would be a failure, so the search cannot pass without it.
+                    if not (state.required or allowance.failed):
+                        trouble = UntestableError(_MAY_HAVE_HUNG, _MORE_TIME)
+                    raise
                 allowance.spend(state.required, failed=outcome.verdict.unsafe)
                 yield self._progress(recording, before)
                 if outcome.trial:

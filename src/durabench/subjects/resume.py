@@ -99,7 +99,8 @@ class RestartedJob:
             def fails_again() -> bool:
                 # The failed job may have saved one more step, which the second may then load.
                 second = self._restart(acked_step, range(max(steps) + 2), then_save)
-                return second.error is not None and second.stage == stage
+                # It may fail in another way, since the first can have moved the damaged file aside.
+                return second.judgement.verdict.unsafe
 
             self.place.check(stage, error, fails_again, writing=stage == _NEXT_SAVE)
         return judgement

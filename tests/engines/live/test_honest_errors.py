@@ -244,3 +244,19 @@ def test_a_saver_that_retries_for_ever_on_a_full_disk_is_stuck(tmp_path, tries, 
         return publish(folder, data)
 
     assert verdict(under_errors(save, tmp_path, timeout_s=1)) is expected
+
+
+def test_a_saver_that_waits_for_ever_for_lost_data_is_stuck(tmp_path):
+    def save(folder, data):
+        with (folder / "new").open("wb") as file:
+            file.write(data)
+            file.flush()
+            while True:
+                with suppress(OSError):
+                    os.fsync(file.fileno())
+                if (folder / "new").read_bytes() == data:
+                    break
+                time.sleep(0.01)
+        publish(folder, data)
+
+    assert verdict(under_errors(save, tmp_path, timeout_s=0.5)) is Verdict.STUCK

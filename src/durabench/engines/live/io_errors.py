@@ -7,6 +7,7 @@ is cut short, and all later writes of that save fail. Errors on opening, deletin
 
 import errno
 import resource
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,6 +37,7 @@ _ERRORS = (errno.ENOSPC, errno.EIO)
 _ERRORS_BEFORE_FULL_DISK = 2
 #: Threads may take another course in any one run, so a call that was missed gets a second try.
 _TRIES = 2
+_REHEARSALS_TO_RETRY = 3
 _BLOCK_BYTES = 4096
 _MISSED = "The writer ended without making the call that was to fail."
 
@@ -52,7 +54,10 @@ class _PlannedError:
 
 
 def every_error(subject: Subject, scratch: Path, seed: int) -> Recording:
+    began_s = time.monotonic()
     rehearsal = attempt(subject, scratch, Attempt.run_to_end)
+    # Pausing slows each call, so a save that starts again after an error needs more than its limit.
+    limit_s = subject.timeout_s + _REHEARSALS_TO_RETRY * (time.monotonic() - began_s)
     calls = [c for c in rehearsal.passed if c.call.action in _FAILED_ACTIONS and c.step]
     calls = [paused for paused in calls if paused.call.can_fail]
     if not calls:
@@ -74,7 +79,9 @@ def every_error(subject: Subject, scratch: Path, seed: int) -> Recording:
         _PlannedError(paused, errno.ENOSPC, required=True, lasting=True)
         for paused in _disk_full_points(writes)
     ]
-    states = [PlannedState(partial(_failed, subject, scratch, e), e.required) for e in errors]
+    states = [
+        PlannedState(partial(_failed, subject, scratch, e, limit_s), e.required) for e in errors
+    ]
     return Recording.of(states, rehearsal.timeline.events)
 
 
@@ -90,9 +97,11 @@ def _disk_full_points(writes: list[PausedCall]) -> list[PausedCall]:
 
 
 @contextmanager
-def _failed(subject: Subject, scratch: Path, error: _PlannedError) -> Iterator[CrashState]:
+def _failed(
+    subject: Subject, scratch: Path, error: _PlannedError, limit_s: float
+) -> Iterator[CrashState]:
     for _ in range(_TRIES):
-        injection = _Injection(error, scratch / "copies", subject.timeout_s)
+        injection = _Injection(error, scratch / "copies", limit_s)
         run = attempt(subject, scratch, injection.strike)
         if run.point:
             yield injection.state(run)
@@ -120,7 +129,7 @@ class _Injection:
         retrying = Patience([run.writer.child.pid], self._timeout_s)
         for paused in run.calls():
             call = paused.call
-            if not (run.point and self._error.lasting):
+            if not run.point:
                 retrying.renew()
             elif retrying.spent():
                 run.writer.failure = hung(self._timeout_s, retrying.held_up)

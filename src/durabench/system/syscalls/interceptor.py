@@ -21,6 +21,8 @@ from durabench.system.syscalls.calls import FileCall, decode
 
 #: How long to wait for a call before checking whether the subject has died or hung.
 POLL_S = 0.2
+#: Each call restarts the time limit, so a subject that prints nothing gets only this many limits.
+_MOST_TIMEOUTS = 10
 
 
 class SyscallInterceptor:
@@ -51,6 +53,7 @@ class SyscallInterceptor:
         self._directory = directory
         self._timeout_s = timeout_s
         self._patience = Patience([child.pid], timeout_s)
+        self._since_output = Patience([child.pid], _MOST_TIMEOUTS * timeout_s)
 
     def calls(self) -> Iterator[FileCall]:
         """Yield every call until the subject finishes."""
@@ -75,6 +78,9 @@ class SyscallInterceptor:
         self.drain()
         if not call and not self.finished and self._patience.spent():
             self.finished, self.failure = True, hung(self._timeout_s, self._patience.held_up)
+        elif not self.finished and self._since_output.spent():
+            limit_s = _MOST_TIMEOUTS * self._timeout_s
+            self.finished, self.failure = True, hung(limit_s, self._since_output.held_up)
         return call
 
     def allow(self, call: FileCall) -> None:
@@ -105,6 +111,7 @@ class SyscallInterceptor:
         """Bring ``output`` up to date."""
         if self._terminal.drain():
             self._patience.renew()
+            self._since_output.renew()
 
     def _take_call(self) -> FileCall | None:
         """Receive a call. If it does not concern the directory, let it run and return ``None``."""
