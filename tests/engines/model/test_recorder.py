@@ -298,7 +298,8 @@ def check_names(tmp_path, folder, staged, final):
         os.rename(staged, f"{folder}/{final}")
         os.symlink(folder, final)
 
-    script, recordings = Script(body), tmp_path / "recordings"
+    # Only a state that fails is kept for replay.
+    script, recordings = Script(body, check=lambda files: False), tmp_path / "recordings"
     found = findings(script, tmp_path, Fault.KILL, recordings=recordings)
     expected = {folder: None, f"{folder}/{final}": b"data", final: folder}
     assert script.after() == [expected]
