@@ -14,6 +14,7 @@ from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 
 FORMAT_NAME: Final = "durabench"
 FORMAT_VERSION: Final = 1
+_WRITE_BACK_LABEL: Final = "forced write-back"
 
 Action = Literal["open", "write", "resize", "flush", "close", "rename", "link", "mkdir", "delete"]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -230,6 +231,11 @@ class Event(_Model):
     #: in the recording, and whether the call destroyed bytes that the file already had.
     file: Count | None = None
     overwrites: bool | None = None
+
+    @property
+    def writes_back(self) -> bool:
+        """Whether it is a commit that wrote out file data too. Files store that only as the label."""
+        return self.kind == "commit" and self.label == _WRITE_BACK_LABEL
 
 
 class Trial(Cell):

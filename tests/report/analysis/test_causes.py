@@ -206,3 +206,35 @@ def test_a_flushed_rename_is_blamed_only_on_a_filesystem_without_a_journal():
     crash = (DURABLE, "rename tmp -> model", "power-cut", "lost")
     assert "no journal" in explanation(*crash, DISK.model_copy(update={"journal": False}))
     assert explanation(*crash, DISK) is None
+
+
+def kills_after_each_event(trial, failing):
+    """A kill after each event, which loses the checkpoint if the event's label is in ``failing``."""
+    fields = cell("x") | {"engine": "live", "fault": "kill"}
+    return [
+        Outcome(**fields, position=e.position, verdict="lost" if e.label in failing else "intact")
+        for e in trial
+    ]
+
+
+def test_two_mistakes_that_fit_are_both_named_until_an_intact_state_rules_one_out():
+    trial = saves("open log", "delete s{old}", "write log", *NUMBERED[:3], "flush .")
+    states = kills_after_each_event(trial, {"delete s1"})
+    (failed,) = (state for state in states if state.verdict.unsafe)
+    both = likely_cause(failed, trial)
+    assert both.paths == ("log", "s1")
+    assert "log is overwritten" in both.explanation
+    assert "old s1 is deleted" in both.explanation
+    assert likely_cause(failed, trial, others=states).paths == ("s1",)
+
+
+def test_a_file_that_is_rewritten_without_being_emptied_is_not_taken_for_a_side_file():
+    states = kills_after_each_event(OVERWRITING, {"write model.pt"})
+    failed = [state for state in states if state.verdict.unsafe][-1]
+    assert likely_cause(failed, OVERWRITING, others=states).paths == ("model.pt",)
+
+
+def test_a_rename_that_mv_tries_twice_counts_once():
+    trial = events("open t; write t; flush t; rename t f; rename t f")
+    found = explanation(trial, "rename t -> f", "power-cut", "failed")
+    assert found == "There is no directory flush after the rename of f."

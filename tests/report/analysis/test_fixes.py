@@ -22,6 +22,7 @@ from durabench.strategies.user import class_spec
 from durabench.subjects.program import Program
 from durabench.subjects.strategy import StrategySubject
 from tests.engines.block.subjects import require
+from tests.report.analysis import savers
 from tests.report.canned import loaded
 from tests.support import buggy, mended
 from tests.support.libraries import library
@@ -117,6 +118,30 @@ REPAIRS = [
         *(CauseKind.EXPOSES_INCOMPLETE_FILE, KILLS, buggy.ResumesFromNewestFolder),
         *("although it is incomplete", "rename when whole", mended.RenamesItsFolderWhenWhole),
     ),
+    Repair(
+        *(CauseKind.REPLACES_IN_TWO_STEPS, KILLS, savers.Relinks),
+        *("old latest is deleted", "Replace it with one rename", savers.RenamesItsLink),
+    ),
+    Repair(
+        *(CauseKind.REPLACES_IN_TWO_STEPS, KILLS, savers.MovesToABackup),
+        *("old model.pt is deleted", "backup with a hard link", savers.LinksItsBackup),
+    ),
+    Repair(
+        *(CauseKind.REPLACES_IN_TWO_STEPS, KILLS, savers.SwapsFolders),
+        *("old newest is deleted", "folder a name of its own", mended.RenamesItsFolderWhenWhole),
+    ),
+    Repair(
+        *(CauseKind.COPIES_INSTEAD_OF_RENAMING, KILLS, savers.CopiesFromBeside),
+        *("model.pt is overwritten", "rename it into place instead of copying", buggy.Sound),
+    ),
+    Repair(
+        *(CauseKind.LOADS_TEMPORARY_FILE, KILLS, savers.LoadsItsTemporaryFile),
+        *("file 00001.tmp.pt is incomplete", "does not match", savers.HidesItsTemporaryFile),
+    ),
+    Repair(
+        *(CauseKind.RENAMES_BEFORE_FLUSH, CUTS, savers.LogsAfterAnUnflushedRename),
+        *("model.pt is renamed", "Fsync each file before the rename", savers.LogsAfterASafeSave),
+    ),
 ]
 #: Most mistakes show in one save. These show only in how several saves name their files.
 STEPS = {
@@ -183,6 +208,7 @@ def test_the_printed_fix_mends_the_saver(repair, tmp_path):
     assert failure.cause.kind is repair.kind
     assert repair.explanation in failure.cause.explanation
     assert repair.fix in failure.cause.fix
+    assert savers.SIDE_FILE not in failure.cause.paths
     assert_passes(subject_of(repair.after, steps), repair.search, tmp_path)
 
 
@@ -241,6 +267,22 @@ def test_an_audit_blames_the_file_that_its_check_reads(search, tmp_path):
     assert failure.cause.paths == ("last.ckpt",)
     renamed = "echo whole > {dir}/t; sync {dir}/t; mv {dir}/t {dir}/last.ckpt; sync {dir}"
     assert_passes(saving(renamed), search, tmp_path)
+
+
+@pytest.mark.parametrize("search", [CUTS, REAL_CUTS], ids=["model", "block"])
+def test_an_audit_blames_a_log_only_if_its_check_reads_the_log(search, tmp_path):
+    def cause(wanted):
+        saving = program(
+            tmp_path,
+            "echo old > {dir}/f; echo old > {dir}/log",
+            "echo new > {dir}/t; sync {dir}/t; echo new >> {dir}/log; mv {dir}/t {dir}/f; echo saved",
+            "! grep -q saved {output} || grep -qx new {dir}/" + wanted,
+        )
+        return searched(saving, search, tmp_path, budget=Budget(states=20))[1].cause
+
+    found = cause("f")
+    assert (found.kind, found.paths) == (CauseKind.NEVER_FLUSHES_DIRECTORY, ("f",))
+    assert "log" in cause("log").paths
 
 
 @pytest.mark.parametrize("search", [CUTS, REAL_CUTS], ids=["model", "block"])

@@ -12,10 +12,12 @@ class CauseKind(Enum):
     HIDES_ERROR = auto()
     TRIPS_OVER_LEFTOVERS = auto()
     COPIES_INTO_PLACE = auto()
+    COPIES_INSTEAD_OF_RENAMING = auto()
     OVERWRITES_IN_PLACE = auto()
     WRITES_AFTER_FLUSH = auto()
     RENAMES_BEFORE_FLUSH = auto()
     NEVER_FLUSHES_FILE = auto()
+    REPLACES_IN_TWO_STEPS = auto()
     DELETES_EARLY = auto()
     NEVER_FLUSHES_DIRECTORY = auto()
     FLUSHES_DISABLED = auto()
@@ -24,6 +26,7 @@ class CauseKind(Enum):
     REPLACES_FILES_SEPARATELY = auto()
     EXPOSES_INCOMPLETE_FILE = auto()
     COUNTS_ON_UNFLUSHED_NAME = auto()
+    LOADS_TEMPORARY_FILE = auto()
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,5 @@ class Cause:
     paths: tuple[str, ...]
     explanation: str
     fix: str
+    #: The other mistakes that fit the state as well. The paths and both texts cover them too.
+    other_kinds: tuple[CauseKind, ...] = ()

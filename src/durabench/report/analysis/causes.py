@@ -1,8 +1,8 @@
 """Finds the likely cause of an unsafe crash state, and its fix, from the calls that the writer made.
 
 Each rule recognises one well-known mistake. It applies only if the trial's events show that mistake on a
-file which this crash state can have lost or damaged. When no rule applies, the report gives no cause,
-since a wrong guess would send the user the wrong way.
+file which this crash state can have lost or damaged. When mistakes on several files fit, the cause names
+them all. When none fits, the report gives no cause, since a wrong guess would send the user the wrong way.
 """
 
 import re
@@ -14,9 +14,12 @@ from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 from durabench.report.analysis import data_causes, name_causes
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.crash_evidence import CrashEvidence
+from durabench.report.analysis.file_roles import FileRoles, file_roles
 from durabench.report.analysis.unflushed import unflushed_after
 
 _DIGITS = re.compile(r"[0-9]+")
+#: A longer list of mistakes would be no help in finding the one that matters.
+_MOST_MISTAKES_NAMED = 3
 _ADVICE_BY_FAILED_ACTION: dict[Action | None, str] = {
     "write": " Check the count that each write returns, too: on a full disk it falls short.",
     "flush": " Do not retry an fsync: the second may succeed although the data is gone.",
@@ -28,10 +31,12 @@ def likely_cause(
     events: Sequence[Event],
     target: Target | None = None,
     others: Sequence[Outcome] = (),
+    roles: FileRoles | None = None,
 ) -> Cause | None:
-    """Return the cause that the first applicable rule gives.
+    """Return the mistake that explains a crash state, or all those that may.
 
-    ``events`` are the whole trial's, and ``others`` are the trial's other crash states.
+    ``events`` are the whole trial's, and ``others`` are the trial's other crash states. ``roles``
+    is what the whole search shows about the files. Without it, only this trial's states are used.
     """
     if not outcome.verdict.unsafe:
         return None
@@ -40,12 +45,51 @@ def likely_cause(
     if outcome.reason is Reason.HID_ERROR:
         return _hidden_error(outcome, events)
     target = target or Target(name="", filesystem=outcome.filesystem)
-    crash = CrashEvidence(outcome, events, target, others)
+    roles = roles or file_roles([(events, others)])
+    crash = CrashEvidence(outcome, events, target, others, roles)
     if outcome.reason is Reason.UNMOUNTABLE:
         return _flushes_disabled(crash)  # No order of calls can keep a filesystem from mounting.
     if outcome.verdict is Verdict.STUCK:
         # Any reason means that the writer stopped for something other than the files it found.
         return None if outcome.reason else name_causes.leftovers(crash)
+    causes: list[Cause] = []
+    while cause := _first_that_fits(crash):
+        named = frozenset(path for earlier in causes for path in earlier.paths)
+        if cause.paths and named.issuperset(cause.paths):
+            break
+        causes.append(cause)
+        if len(causes) > _MOST_MISTAKES_NAMED:
+            return None
+        if not cause.paths or _is_singled_out(cause, crash):
+            break
+        # The loader may never read those files, so see whether the state is explained without them.
+        crash = CrashEvidence(outcome, events, target, others, roles, named.union(cause.paths))
+    return _all_of(causes)
+
+
+def _is_singled_out(cause: Cause, crash: CrashEvidence) -> bool:
+    """Return whether an audit's evidence points to this mistake rather than to any other that fits."""
+    if crash.saves_known:
+        return False
+    if cause.kind in (CauseKind.DELETES_EARLY, CauseKind.REPLACES_IN_TWO_STEPS):
+        return crash.failed_before_any_damage
+    # A file that a program publishes by a rename is one that it means to keep. The rest may be logs.
+    return cause.kind is CauseKind.RENAMES_BEFORE_FLUSH or crash.culprit in cause.paths
+
+
+def _all_of(causes: list[Cause]) -> Cause | None:
+    if len(causes) <= 1:
+        return next(iter(causes), None)
+    return Cause(
+        causes[0].kind,
+        tuple(dict.fromkeys(path for cause in causes for path in cause.paths)),
+        " ".join(["More than one mistake fits.", *(cause.explanation for cause in causes)]),
+        " ".join(dict.fromkeys(cause.fix for cause in causes)),
+        tuple(cause.kind for cause in causes[1:]),
+    )
+
+
+def _first_that_fits(crash: CrashEvidence) -> Cause | None:
     rules = (
         name_causes.rolled_back_by_a_name,
         data_causes.caught_while_overwriting,
@@ -53,6 +97,7 @@ def likely_cause(
         data_causes.renamed_before_flush,
         data_causes.overwritten_and_unflushed,
         data_causes.never_flushed,
+        name_causes.replaced_in_two_steps,
         name_causes.deleted_early,
         name_causes.lost_with_its_name,
         # On a mount that drops flushes any file may be incomplete, so this goes before the later rules.
@@ -61,6 +106,7 @@ def likely_cause(
         name_causes.replaced_too_soon,
         data_causes.left_incomplete,
         name_causes.counted_on_early,
+        data_causes.loaded_while_temporary,
     )
     return next(filter(None, (rule(crash) for rule in rules)), None)
 
@@ -129,7 +175,9 @@ def _no_journal(crash: CrashEvidence) -> Cause | None:
     paths = tuple(
         name
         for name, new in crash.lost_names.items()
-        if new.by_rename and (crash.is_replaced_by_every_save(name) or not crash.saves_known)
+        if new.by_rename
+        and (crash.is_replaced_by_every_save(name) or not crash.saves_known)
+        and not crash.is_backup(name)
     )
     if not paths:
         return None

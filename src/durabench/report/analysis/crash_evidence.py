@@ -1,7 +1,7 @@
 """Works out which files one crash state can have lost or damaged, from the calls of its trial.
 
 A cause may name only these files. A file is left out if it was whole and flushed, if it still had a
-temporary name that no loader reads, or if the state is known to have kept it.
+temporary name that no loader reads, if the state is known to have kept it, or if it is a side file.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from functools import cached_property
 from durabench.records.schema import Event, Outcome, Target
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.analysis.event_index import EventIndex
+from durabench.report.analysis.file_roles import FileRoles
 from durabench.report.analysis.state_damage import damage_of
 from durabench.report.analysis.unflushed import (
     CALLS_THAT_COPY,
@@ -29,9 +30,19 @@ class CrashEvidence:
     """What the trial's events show about one unsafe crash state."""
 
     def __init__(
-        self, outcome: Outcome, events: Sequence[Event], target: Target, others: Sequence[Outcome]
+        self,
+        outcome: Outcome,
+        events: Sequence[Event],
+        target: Target,
+        others: Sequence[Outcome],
+        roles: FileRoles,
+        set_aside: frozenset[str] = frozenset(),
     ) -> None:
-        """``events`` are the whole trial's, and ``others`` are the trial's other crash states."""
+        """``events`` are the whole trial's, and ``others`` are the trial's other crash states.
+
+        The paths in ``set_aside`` are taken to be unharmed, to see what else can explain the state.
+        """
+        self.roles, self._set_aside = roles, set_aside
         self.outcome, self.target, self.damage = outcome, target, damage_of(outcome)
         self.power_cut = outcome.fault is Fault.POWER_CUT
         #: Whether the loader found no whole checkpoint, not even an old one.
@@ -91,7 +102,8 @@ class CrashEvidence:
         """Whether the last save to begin had made all its files, even if it had not flushed them."""
         if self.saves_known and self.at_end.saves_acked < self.at_fault.save:
             return False  # The events end before this save does.
-        return not any(event.action in _ACTIONS_THAT_BUILD for event in self.rest_of_save)
+        building = (event for event in self.rest_of_save if event.action in _ACTIONS_THAT_BUILD)
+        return all(event.paths[-1] in self.roles.side_files for event in building)
 
     @cached_property
     def _names_given_up(self) -> set[str]:
@@ -103,7 +115,27 @@ class CrashEvidence:
     def names_to_come(self) -> list[str]:
         """The final names of the files that the unfinished save had yet to make or finish."""
         paths = (e.paths[-1] for e in self.rest_of_save if e.action in _ACTIONS_THAT_BUILD)
-        return [path for path in dict.fromkeys(paths) if not self.is_temporary(path)]
+        final = (path for path in dict.fromkeys(paths) if not self.is_temporary(path))
+        return [path for path in final if self.may_be_read(path)]
+
+    def is_set_aside(self, path: str) -> bool:
+        return not self._set_aside.isdisjoint(with_parents(path))
+
+    def may_be_read(self, path: str) -> bool:
+        """Return whether the file's contents can matter to the loader."""
+        return path not in self.roles.side_files and not self.is_set_aside(path)
+
+    def calls_in_save_after(self, position: int) -> list[Event]:
+        """Return the calls that followed a position in the same save, had there been no fault."""
+        later = (event for event in self._events if event.position >= position)
+        in_save = itertools.takewhile(lambda event: event.kind != "ack", later)
+        return [e for e in in_save if e.kind == "call" and e.paths and e.position > position]
+
+    def written_in_save_before(self, position: int) -> set[str]:
+        """Return the paths that the save at this position had written to before it."""
+        earlier = (event for event in reversed(self._events) if event.position < position)
+        in_save = itertools.takewhile(lambda event: event.kind != "begin", earlier)
+        return {event.paths[-1] for event in in_save if event.action == "write" and event.paths}
 
     def is_temporary(self, path: str) -> bool:
         """Return whether the unfinished save wrote this file, and would rename or delete it again."""
@@ -120,6 +152,12 @@ class CrashEvidence:
 
     def is_replaced_by_every_save(self, path: str) -> bool:
         return len(self.at_end.renamed_to.get(path, ())) > 1
+
+    def is_backup(self, path: str) -> bool:
+        """Return whether the name is new, and holds what an earlier save left under another."""
+        new = self.at_fault.unflushed_names.get(path)
+        moved_aside = (d for d in self.at_fault.deletions if not d.unseen)
+        return new is not None and any(d.position == new.position for d in moved_aside)
 
     def is_overwritten(self, path: str) -> bool:
         """Return whether the file's writes destroy what an earlier save left under its name."""
@@ -173,17 +211,28 @@ class CrashEvidence:
         return {
             path: file
             for path, file in self.at_fault.files.items()
-            if (path in self.half_written or lost_data(file)) and self.is_present(path)
+            if (path in self.half_written or lost_data(file))
+            and self.is_present(path)
+            and self.may_be_read(path)
         }
 
     @cached_property
     def damaged_files(self) -> dict[str, TracedFile]:
         """The files that a loader can find with part of their data missing, the latest first."""
+        files = self._needed_incomplete_files
+        return {self.culprit: files[self.culprit]} if self.culprit else files
+
+    @cached_property
+    def _needed_incomplete_files(self) -> dict[str, TracedFile]:
         latest_first = sorted(self._incomplete_files.items(), key=lambda item: -item[1].opened_at)
-        files = {path: file for path, file in latest_first if self._was_needed(file.written_by)}
-        if not self.saves_known and (culprit := self._file_that_turns_the_check(files)):
-            return {culprit: files[culprit]}
-        return files
+        return {path: file for path, file in latest_first if self._was_needed(file.written_by)}
+
+    @cached_property
+    def culprit(self) -> str | None:
+        """The one damaged file that an audit's check is seen to depend on, if there is one."""
+        if self.saves_known:
+            return None
+        return self._file_that_turns_the_check(self._needed_incomplete_files)
 
     @cached_property
     def _undone_names(self) -> dict[str, NewName]:
@@ -193,6 +242,7 @@ class CrashEvidence:
             if self.power_cut
             and self.damage.may_have_undone(new.position)
             and not self.is_temporary(path)
+            and not self.is_set_aside(path)
             # A file that is overwritten had its name, and a flushed one, before the save began.
             and (new.by_rename or path not in self.at_fault.files or not self.is_overwritten(path))
         }
@@ -240,13 +290,22 @@ class CrashEvidence:
         acked = 0 < save <= self.at_fault.saves_acked
         return self.outcome.verdict is Verdict.ROLLED_BACK and acked and newer
 
+    @cached_property
+    def _first_failed_at(self) -> int:
+        return min(o.position or 0 for o in (self.outcome, *self._others) if o.verdict.unsafe)
+
+    @property
+    def failed_before_any_damage(self) -> bool:
+        """Whether an audit's check was already failing when its damaged files were opened."""
+        opened_at = [file.opened_at for file in self.damaged_files.values()]
+        return not self.saves_known and self._first_failed_at < min(opened_at, default=0)
+
     def damage_may_explain_more_than(self, deletion: Deletion) -> bool:
         """Return whether an audit's check first failed only once a damaged file had been opened."""
-        failed_at = (o.position or 0 for o in (self.outcome, *self._others) if o.verdict.unsafe)
-        first_failed_at = min(failed_at)
+        set_aside = [file for path, file in self.at_fault.files.items() if self.is_set_aside(path)]
         return not self.saves_known and any(
-            deletion.position < file.opened_at <= first_failed_at
-            for file in self.damaged_files.values()
+            deletion.position < file.opened_at <= self._first_failed_at
+            for file in (*self.damaged_files.values(), *set_aside)
         )
 
     def _file_that_turns_the_check(self, files: dict[str, TracedFile]) -> str | None:

@@ -62,6 +62,17 @@ def _may_be_only_logs(crash: CrashEvidence, overwritten: Sequence[str]) -> bool:
 def _copied(crash: CrashEvidence, paths: Sequence[str], verb: str) -> Cause | None:
     if not (copies := tuple(filter(crash.is_copied, paths))):
         return None
+    # The events do not name a copy's source. It may be any file that the save had already written.
+    earlier = crash.written_in_save_before(crash.at_fault.files[copies[0]].opened_at)
+    if earlier - set(copies) - crash.roles.side_files:
+        return Cause(
+            CauseKind.COPIES_INSTEAD_OF_RENAMING,
+            copies,
+            f"{is_or_are(copies)} {verb} in place by a copy of another file.",
+            "Fsync the finished file and rename it into place instead of copying it, then fsync "
+            "the directory. If it must stay, or is on another filesystem, copy it to a temporary "
+            "name beside the checkpoint and rename that.",
+        )
     return Cause(
         CauseKind.COPIES_INTO_PLACE,
         copies,
@@ -155,6 +166,27 @@ def left_incomplete(crash: CrashEvidence) -> Cause | None:
         paths,
         f"The loader resumes from the newest checkpoint, {named(paths)}, although it is incomplete.",
         "Write under a temporary name and rename when whole, or fall back to the one before.",
+    )
+
+
+def loaded_while_temporary(crash: CrashEvidence) -> Cause | None:
+    """Blame an incomplete temporary file, if loading began to fail as soon as it was created."""
+    paths = tuple(
+        path
+        for path, file in crash.at_fault.files.items()
+        if path in crash.roles.fatal_when_empty
+        and crash.is_temporary(path)
+        and crash.may_be_read(path)
+        and (path in crash.half_written or (crash.power_cut and file.unflushed))
+    )
+    if not paths or not crash.nothing_whole:
+        return None
+    return Cause(
+        CauseKind.LOADS_TEMPORARY_FILE,
+        paths,
+        f"Loading fails while the temporary file {named(paths)} is incomplete, as when the "
+        "loader's pattern matches its name.",
+        "Give the temporary file a name that the loader does not match, or make the loader skip it.",
     )
 
 

@@ -7,6 +7,7 @@ from durabench.records.schema import Outcome, Trial
 from durabench.records.verdicts import EngineName, Verdict
 from durabench.report.analysis.cause_kinds import Cause
 from durabench.report.analysis.causes import likely_cause
+from durabench.report.analysis.file_roles import FileRoles, file_roles
 
 #: Finding a cause means reading a whole trial, so it is tried for about this many states of a search.
 _STATES_TO_EXAMINE = 8
@@ -80,14 +81,26 @@ def _example(search: SearchResult, verdict: Verdict) -> Failure:
     # The earlier a fault strikes in its trial, the fewer files there are to suspect.
     earliest = {o.trial: o for o in sorted(states, key=lambda o: o.position or 0, reverse=True)}
     sample = [*states[:: max(1, len(states) // _STATES_TO_EXAMINE)], *earliest.values()]
-    explained = [(outcome, cause) for outcome in sample if (cause := _cause_of(outcome, search))]
+    roles = file_roles(
+        (trial.events, _states_of(name, search)) for name, trial in search.trials.items()
+    )
+    explained = [(state, cause) for state in sample if (cause := _cause_of(state, search, roles))]
     if not explained:
         return Failure(search, states[0], None)
-    outcome, cause = min(explained, key=lambda pair: (pair[1].kind.value, len(pair[1].paths)))
+    outcome, cause = min(explained, key=lambda pair: _vagueness(pair[1]))
     return Failure(search, outcome, cause)
 
 
-def _cause_of(outcome: Outcome, search: SearchResult) -> Cause | None:
+def _vagueness(cause: Cause) -> tuple[int, int, int]:
+    """A state that only one mistake fits shows that mistake to be real, so it comes first."""
+    return len(cause.other_kinds), cause.kind.value, len(cause.paths)
+
+
+def _states_of(trial: str, search: SearchResult) -> list[Outcome]:
+    return [outcome for outcome in search.outcomes if outcome.trial == trial]
+
+
+def _cause_of(outcome: Outcome, search: SearchResult, roles: FileRoles) -> Cause | None:
     trial = search.trials.get(outcome.trial)
-    others = [other for other in search.outcomes if other.trial == outcome.trial]
-    return likely_cause(outcome, trial.events if trial else [], search.target, others)
+    others = _states_of(outcome.trial, search)
+    return likely_cause(outcome, trial.events if trial else [], search.target, others, roles)

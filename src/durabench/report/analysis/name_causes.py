@@ -4,7 +4,7 @@ from durabench.records.verdicts import Fault, Verdict
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.crash_evidence import CrashEvidence
 from durabench.report.analysis.data_causes import is_or_are, named
-from durabench.report.analysis.unflushed import parent, with_parents, within
+from durabench.report.analysis.unflushed import Deletion, parent, with_parents, within
 
 
 def leftovers(crash: CrashEvidence) -> Cause | None:
@@ -37,33 +37,71 @@ def leftovers(crash: CrashEvidence) -> Cause | None:
     )
 
 
-def deleted_early(crash: CrashEvidence) -> Cause | None:
+def _harmful_deletions(crash: CrashEvidence) -> list[Deletion]:
     state = crash.at_fault
     if not (crash.nothing_whole or crash.rolled_back_past(crash.surviving_save)):
-        return None
+        return []
     if not crash.saves_known and any(
         file.has_data and not file.unflushed and crash.is_present(path)
         for path, file in state.files.items()
         if path not in crash.lost_names and path not in crash.half_written
     ):
-        return None  # The program has made a file durable, which may be the replacement.
+        return []  # The program has made a file durable, which may be the replacement.
     # It does no harm to delete a checkpoint that is older than the one which survives.
-    paths = [
-        deletion.path
+    return [
+        deletion
         for deletion in state.deletions
         if deletion.written_by == crash.surviving_save < deletion.deleted_by
+        and crash.may_be_read(deletion.path)
         and not crash.damage.surely_undid(deletion.position)
         and not crash.damage_may_explain_more_than(deletion)
         # A file that no event shows was a checkpoint only if a save makes its name again.
         and (not deletion.unseen or deletion.path in crash.at_end.files)
     ]
-    if not paths:
+
+
+def _outermost(paths: list[str]) -> tuple[str, ...]:
+    """Return the paths that lie inside none of the others, the last one first."""
+    distinct = dict.fromkeys(reversed(paths))
+    return tuple(path for path in distinct if distinct.keys().isdisjoint(with_parents(path)[:-1]))
+
+
+def replaced_in_two_steps(crash: CrashEvidence) -> Cause | None:
+    """Blame a name that a save removes and then makes again, since no order of the two is safe."""
+    names = []
+    for deletion in _harmful_deletions(crash):
+        later = crash.calls_in_save_after(deletion.position)
+        remade = {e.paths[-1] for e in later if e.action in ("rename", "link", "open", "mkdir")}
+        names += [name for name in with_parents(deletion.path) if name in remade]
+    if not (paths := _outermost(names)):
+        return None
+    if any(parent(path) in paths for path in crash.at_end.files):
+        fix = (
+            "A rename cannot replace a folder that has files. Give each checkpoint's folder a name "
+            "of its own, and delete the old one only after the new one has been flushed."
+        )
+    else:
+        fix = (
+            f"Do not remove {named(paths)}. Replace it with one rename of the new, flushed file or "
+            "link over that name, then fsync the directory. Make any backup with a hard link."
+        )
+    return Cause(
+        CauseKind.REPLACES_IN_TWO_STEPS,
+        paths,
+        f"The old {is_or_are(paths)} deleted or moved away before the new one takes the name, so a "
+        "crash in between leaves neither.",
+        fix,
+    )
+
+
+def deleted_early(crash: CrashEvidence) -> Cause | None:
+    if not (paths := _outermost([deletion.path for deletion in _harmful_deletions(crash)])):
         return None
     ready = "durable" if crash.power_cut else "complete"
     return Cause(
         CauseKind.DELETES_EARLY,
-        (paths[-1],),
-        f"The old {paths[-1]} is deleted or moved away before the new checkpoint is {ready}.",
+        paths,
+        f"The old {is_or_are(paths)} deleted or moved away before the new checkpoint is {ready}.",
         "Delete the old checkpoint only after the new one and its directory have been flushed.",
     )
 
@@ -119,7 +157,10 @@ def replaced_too_soon(crash: CrashEvidence) -> Cause | None:
     replaced = [
         path
         for path, saves in state.renamed_to.items()
-        if save in saves and crash.is_replaced_by_every_save(path) and crash.is_present(path)
+        if save in saves
+        and crash.is_replaced_by_every_save(path)
+        and crash.is_present(path)
+        and crash.may_be_read(path)
     ]
     if not replaced or not crash.nothing_whole:
         return None
@@ -158,6 +199,8 @@ def counted_on_early(crash: CrashEvidence) -> Cause | None:
         deletion.path: "deletion"
         for deletion in state.unflushed_deletions
         if crash.damage.may_have_undone(deletion.position)
+        and not crash.is_set_aside(deletion.path)
+        and not crash.damage_may_explain_more_than(deletion)
     }
     changes |= {name: "rename" for name, new in crash.lost_names.items() if new.by_rename}
     if not changes:

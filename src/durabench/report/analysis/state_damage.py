@@ -41,6 +41,8 @@ class StateDamage:
     damaged_files: frozenset[int] = frozenset()
     spared_files: frozenset[int] = frozenset()
     other_files_damaged: bool = True
+    #: Those other files came back with zeros in them, and not merely with their earlier contents.
+    other_files_garbled: bool = False
 
     @property
     def known(self) -> bool:
@@ -51,6 +53,15 @@ class StateDamage:
 
     def may_have_undone(self, position: int) -> bool:
         return self.undone is None or position in self.undone
+
+    def surely_damaged(self, number: int | None) -> bool:
+        """Return whether a file that has unflushed data is known to have lost some of it."""
+        return self.known and number is not None and self.may_have_damaged(number)
+
+    def surely_garbled(self, number: int | None) -> bool:
+        """Return whether a file that has unflushed data is known to hold no whole version."""
+        singled_out = number in self.damaged_files or number in self.spared_files
+        return self.other_files_garbled and number is not None and not singled_out
 
     def may_have_damaged(self, number: int | None) -> bool:
         """Return whether a file lost unflushed data. Earlier releases stored no numbers for files."""
@@ -80,4 +91,5 @@ def damage_of(outcome: Outcome) -> StateDamage:
         damaged_files=frozenset({file.node for file in state.fates} - spared),
         spared_files=frozenset(spared),
         other_files_damaged=state.others != "kept",
+        other_files_garbled=state.others in ("zeroed", "holed"),
     )

@@ -92,6 +92,8 @@ class UnflushedState:
     overwritten: set[str] = field(default_factory=set)
     #: For each path, the saves that renamed something to it.
     renamed_to: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    #: The two paths of the last call, if it was a rename.
+    just_renamed: list[str] = field(default_factory=list)
 
     def follow(self, event: Event) -> None:
         """Take the trial's next event into account."""
@@ -104,7 +106,8 @@ class UnflushedState:
             self._flush_every_name()
         if event.kind != "call" or not event.paths:
             return
-        path = event.paths[-1]
+        path, repeated = event.paths[-1], self.just_renamed
+        self.just_renamed = event.paths if event.action == "rename" else []
         if event.action in ("open", "mkdir"):
             self._open(path, event)
         elif event.action in ("write", "resize"):
@@ -114,7 +117,11 @@ class UnflushedState:
         elif event.action == "link":
             self._link(event.paths[0], path, event)
         elif event.action == "rename":
-            self._rename(event.paths[0], path, event)
+            # ``mv`` first tries a rename that refuses to replace a file, and then repeats it.
+            if event.paths == repeated:
+                self.unflushed_names[path] = NewName(self.save, event.position, by_rename=True)
+            else:
+                self._rename(event.paths[0], path, event)
         elif event.action == "delete":
             self.unflushed_deletions.append(self._note_deletion(path, event))
             self._forget(path)
