@@ -9,12 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from durabench.banks.real.likeness import (
-    differ_in_step,
-    hold_the_same_tensors,
-    is_copy,
-    is_whole_save,
-)
+from durabench.banks.real.likeness import Naming, copies_among, hold_the_same_tensors
 from durabench.banks.real.parts import Part, is_training_state, parts_among, unknown_among
 from durabench.banks.real.problems import listed, reading
 from durabench.banks.real.stored import Contents
@@ -58,8 +53,10 @@ def _without_copies(weights: list[Part]) -> list[Part]:
     """Prefer safetensors to pickles, an index to loose files, and model.bin to model.fp16.bin."""
     best = [part for part in weights if part.is_safetensors] or weights
     best = [part for part in best if part.is_index] or best
-    best = [part for part in best if not any(other.words < part.words for other in best)]
-    return [part for part in weights if part in best or not is_copy(part, best)]
+    words = {part: part.words for part in best}
+    best = [part for part in best if not any(other < words[part] for other in words.values())]
+    copies = copies_among(list(set(weights) - set(best)), best)
+    return [part for part in weights if part not in copies]
 
 
 def _choose_below(folders: list[Path], depth: int, visited: set[Path]) -> dict[Path, Choice]:
@@ -106,10 +103,10 @@ def _choose(folder: Path, depth: int, visited: set[Path]) -> Choice:
         choice.left_out += filter(_looks_used, others if depth else [])
         folders = [entry for entry in folders if is_training_state(entry)]
     below = _choose_below(folders, depth, visited)
+    namings = {entry: Naming.of(entry) for entry in below}
+    distinct = set(namings.values())
     saves = [
-        entry
-        for entry in below
-        if is_whole_save(entry) or any(differ_in_step(entry, other) for other in below)
+        e for e, own in namings.items() if own.whole or any(map(own.differs_in_step, distinct))
     ]
     if len(saves) > 1 and not _is_one_save(folder):
         raise _several(folder, saves)
@@ -130,19 +127,21 @@ def choose(path: Path) -> Choice:
 def read_chosen(choice: Choice) -> Contents:
     """Read the parts. Two files of one folder that hold mostly the same tensors are two checkpoints."""
     contents = Contents()
-    earlier: dict[Path, list[tuple[Path, Contents]]] = defaultdict(list)
+    # A folder may hold thousands of pieces of one save. Those share a naming, and so are one entry.
+    earlier: dict[Path, dict[Naming, list[Contents]]] = defaultdict(dict)
     for part, prefix in choice.parts:
-        found, path, folder = part.read(), part.path, part.path.parent
+        found, naming, folder = part.read(), Naming.of(part.path), part.path.parent
         contents.add(found, prefix)
-        for other, held in [] if _is_one_save(folder) else earlier[folder]:
-            if _may_be_two_saves(path, other) and hold_the_same_tensors(found, held):
-                beside = [part.path for part, _ in choice.parts if part.path.parent == folder]
-                raise _several(
-                    folder, [p for p in beside if p == path or _may_be_two_saves(p, path)]
-                )
-        earlier[folder].append((path, found))
+        rivals = filter(naming.may_be_another_save_than, earlier[folder])
+        held = (other for rival in rivals for other in earlier[folder][rival])
+        if not _is_one_save(folder) and any(hold_the_same_tensors(found, other) for other in held):
+            raise _several(folder, _with_its_rivals(part.path, choice))
+        earlier[folder].setdefault(naming, []).append(found)
     return contents
 
 
-def _may_be_two_saves(one: Path, other: Path) -> bool:
-    return (is_whole_save(one) and is_whole_save(other)) or differ_in_step(one, other)
+def _with_its_rivals(path: Path, choice: Choice) -> list[Path]:
+    """Return a file, and those beside it whose names say that they may be other saves."""
+    naming = Naming.of(path)
+    beside = (part.path for part, _ in choice.parts if part.path.parent == path.parent)
+    return [p for p in beside if p == path or naming.may_be_another_save_than(Naming.of(p))]

@@ -3,8 +3,10 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from durabench.banks.real.parts import Part, is_training_state
 from durabench.banks.real.stored import Contents
@@ -18,22 +20,26 @@ _PIECE_NUMBER = re.compile(
 _NUMBER = re.compile(r"\d+")
 
 
-def is_piece(path: Path) -> bool:
-    """Say whether a name is that of one rank's or one layer's part of a save."""
-    return bool(_PIECE_NUMBER.search(path.name.lower()))
+class Naming(NamedTuple):
+    """What the name of a file or folder says about it. All the pieces of one save have the same."""
 
+    #: It could be a checkpoint by itself: it is neither training state nor one rank's or layer's part.
+    whole: bool
+    #: The name without any number, and without only the numbers that count a save's pieces.
+    series: str
+    save: str
 
-def differ_in_step(one: Path, other: Path) -> bool:
-    """Say whether two names differ only in numbers, of which one does not count a save's pieces."""
-    names = one.name.lower(), other.name.lower()
-    return len({_NUMBER.sub("", name) for name in names}) == 1 and (
-        len({_PIECE_NUMBER.sub("", name) for name in names}) == 2
-    )
+    @classmethod
+    def of(cls, path: Path) -> "Naming":
+        name = path.name.lower()
+        whole = not (is_training_state(path) or _PIECE_NUMBER.search(name))
+        return cls(whole, _NUMBER.sub("", name), _PIECE_NUMBER.sub("", name))
 
+    def differs_in_step(self, other: "Naming") -> bool:
+        return self.series == other.series and self.save != other.save
 
-def is_whole_save(path: Path) -> bool:
-    """Say whether a file or folder could be a checkpoint by itself, going by its name."""
-    return not (is_training_state(path) or is_piece(path))
+    def may_be_another_save_than(self, other: "Naming") -> bool:
+        return (self.whole and other.whole) or self.differs_in_step(other)
 
 
 def hold_the_same_tensors(one: Contents, other: Contents) -> bool:
@@ -42,17 +48,24 @@ def hold_the_same_tensors(one: Contents, other: Contents) -> bool:
     return 2 * len(first & second) > min(len(first), len(second))
 
 
-def is_copy(part: Part, preferred: Iterable[Part]) -> bool:
-    """Say whether the preferred parts hold most of this one's weights, in any dtype and by any name.
+def copies_among(parts: Sequence[Part], preferred: Sequence[Part]) -> set[Part]:
+    """Return the parts most of whose weights the preferred ones hold too, in any dtype, by any name.
 
     A part that cannot be read is taken for a copy, since a download often fetches only one format.
     """
-    try:
-        shapes = Counter(tensor.shape for tensor in part.read().tensors)
-    except BadInputError:
-        return True
-    held = Counter(tensor.shape for other in preferred for tensor in other.read().tensors)
-    return 2 * _elements(shapes & held) >= _elements(shapes)
+    readable = {}
+    for part in parts:
+        with suppress(BadInputError):
+            readable[part] = _shapes([part])
+    held = _shapes(preferred if readable else [])
+    distinct = {
+        part for part, own in readable.items() if 2 * _elements(own & held) < _elements(own)
+    }
+    return set(parts) - distinct
+
+
+def _shapes(parts: Sequence[Part]) -> Counter[tuple[int, ...]]:
+    return Counter(tensor.shape for part in parts for tensor in part.read().tensors)
 
 
 def _elements(shapes: Counter[tuple[int, ...]]) -> int:
