@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from durabench.banks.shapes import bank_spec
-from durabench.checkpoint.files import flush_file
+from durabench.checkpoint.files import flush_directory
 from durabench.engines.plug.engine import PlugEngine
 from durabench.engines.plug.log import Ending, Heading, read_log
 from durabench.engines.plug.outage import is_rehearsal, origin_of, stop_mark, storage_is_down
@@ -115,7 +115,7 @@ def _make_folder(directory: Path, needed_bytes: int) -> Path:
                 f"{format_size(free_bytes(directory))} is free. Try a smaller --size."
             )
         folder.mkdir()
-        _flush_directory(directory)
+        flush_directory(directory)
     except OSError as error:
         raise BadInputError(unwritable(directory, error)) from None
     # The user may have only just made the directory. Its loss in the cut would be blamed on the drive.
@@ -123,16 +123,8 @@ def _make_folder(directory: Path, needed_bytes: int) -> Path:
         for child, parent in itertools.pairwise(folder.parents):
             if os.path.ismount(child):
                 break
-            _flush_directory(parent)
+            flush_directory(parent)
     return folder
-
-
-def _flush_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        flush_file(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def check(

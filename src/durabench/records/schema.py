@@ -14,7 +14,7 @@ from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 
 FORMAT_NAME: Final = "durabench"
 FORMAT_VERSION: Final = 1
-_WRITE_BACK_LABEL: Final = "forced write-back"
+WRITE_BACK_LABEL: Final = "forced write-back"
 
 Action = Literal["open", "write", "resize", "flush", "close", "rename", "link", "mkdir", "delete"]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -235,7 +235,7 @@ class Event(_Model):
     @property
     def writes_back(self) -> bool:
         """Whether it is a commit that wrote out file data too. Files store that only as the label."""
-        return self.kind == "commit" and self.label == _WRITE_BACK_LABEL
+        return self.kind == "commit" and self.label == WRITE_BACK_LABEL
 
 
 class Trial(Cell):

@@ -17,7 +17,8 @@ from durabench.banks.real.pickled import dtype_of
 from durabench.banks.real.problems import reading
 from durabench.banks.real.spans import Span
 from durabench.banks.real.stored import Contents, Piece, StoredTensor
-from durabench.banks.real.torch_files import ZIP_MAGIC, read_zip
+from durabench.banks.real.torch_files import read_zip
+from durabench.checkpoint.format.archive import LOCAL_SIGNATURE
 from durabench.records.errors import BadInputError
 
 METADATA = ".metadata"
@@ -66,7 +67,7 @@ def _checked_size(path: Path, spans: list[Span]) -> int:
         file = Span.of(path)
         file.part(0, max(span.start + span.length for span in spans))
         with spans[0].open() as first:
-            if first.read(len(ZIP_MAGIC)) != ZIP_MAGIC:
+            if first.read(len(LOCAL_SIGNATURE)) != LOCAL_SIGNATURE:
                 raise BadInputError("it is damaged, compressed, or not in torch.save's format")
     return file.length
 

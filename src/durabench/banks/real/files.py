@@ -4,10 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from durabench.banks.real.problems import OtherFormatError, reading
-from durabench.banks.real.safetensors_files import LENGTH_BYTES, read_safetensors
+from durabench.banks.real.safetensors_files import read_safetensors
 from durabench.banks.real.spans import Span
 from durabench.banks.real.stored import Contents
-from durabench.banks.real.torch_files import LEGACY_MAGICS, ZIP_MAGIC, read_legacy, read_zip
+from durabench.banks.real.torch_files import LEGACY_MAGICS, read_legacy, read_zip
+from durabench.checkpoint.format.archive import LOCAL_SIGNATURE
+from durabench.checkpoint.format.kinds import SAFETENSORS_LENGTH_BYTES
 from durabench.records.errors import BadInputError
 
 _HEAD_BYTES = 64
@@ -23,12 +25,12 @@ def _reader_for(span: Span) -> Callable[[Span], Contents]:
         raise BadInputError("it is empty")
     if head.startswith(_LFS_POINTER):
         raise BadInputError("it is a Git LFS pointer, whose data `git lfs pull` would fetch")
-    if head.startswith(ZIP_MAGIC):
+    if head.startswith(LOCAL_SIGNATURE):
         return read_zip
     if any(magic in head for magic in LEGACY_MAGICS):
         return read_legacy
     # The length of a safetensors header is small, so its last byte is zero.
-    if head[LENGTH_BYTES - 1 :].startswith(b"\0{"):
+    if head[SAFETENSORS_LENGTH_BYTES - 1 :].startswith(b"\0{"):
         return read_safetensors
     if head.startswith(_COMPRESSED):
         raise BadInputError("it is compressed, and must be unpacked first")

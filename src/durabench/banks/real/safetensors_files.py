@@ -10,11 +10,12 @@ from typing import Any
 
 from durabench.banks.real.spans import Span
 from durabench.banks.real.stored import Contents, Piece, StoredTensor, carrier, dtype_named, whole
+from durabench.checkpoint.format.kinds import (
+    SAFETENSORS_LENGTH_BYTES,
+    SAFETENSORS_MOST_HEADER_BYTES,
+)
 from durabench.records.errors import BadInputError
 
-LENGTH_BYTES = 8
-#: The format itself sets this limit.
-_MOST_HEADER_BYTES = 100_000_000
 #: These are names, because older releases of torch lack some of the dtypes.
 _DTYPES = {
     "BOOL": "bool",
@@ -50,14 +51,16 @@ def _tensor(name: str, entry: dict[str, Any], data: Span) -> StoredTensor:
 
 def read_safetensors(span: Span) -> Contents:
     with span.open() as file:
-        header = span.part(LENGTH_BYTES, int.from_bytes(file.read(LENGTH_BYTES), "little"))
-        if header.length > _MOST_HEADER_BYTES:
+        header = span.part(
+            SAFETENSORS_LENGTH_BYTES, int.from_bytes(file.read(SAFETENSORS_LENGTH_BYTES), "little")
+        )
+        if header.length > SAFETENSORS_MOST_HEADER_BYTES:
             raise BadInputError("it is damaged: its header is longer than the format allows")
         entries = json.loads(file.read(header.length))
     entries.pop("__metadata__", None)
     contents = Contents()
     for name, entry in sorted(entries.items()):
         start, end = entry["data_offsets"]
-        data = span.part(LENGTH_BYTES + header.length + start, end - start)
+        data = span.part(SAFETENSORS_LENGTH_BYTES + header.length + start, end - start)
         contents.tensors.append(_tensor(name, entry, data))
     return contents

@@ -14,7 +14,6 @@ from durabench.banks.real.problems import OtherFormatError
 from durabench.banks.real.spans import Span
 from durabench.banks.real.stored import Contents
 
-ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_NUMBER = 0x1950A86A20F9469CFC6C
 #: Pickle's protocols 0 and 1 write that number in decimal digits, and later ones write its bytes.
 LEGACY_MAGICS = (b"%d" % _LEGACY_NUMBER, _LEGACY_NUMBER.to_bytes(10, "little"))

@@ -21,8 +21,9 @@ _OLD_MAGICS = tuple(
 )
 _TAR_MEMBERS = {"pickle", "tensors", "storages"}
 #: A safetensors file starts with the length of its JSON header, in this many bytes.
-_LENGTH_BYTES = 8
-_MOST_HEADER_BYTES = 100_000_000
+SAFETENSORS_LENGTH_BYTES = 8
+#: The format itself limits that header to this size.
+SAFETENSORS_MOST_HEADER_BYTES = 100_000_000
 _WEB_PAGE = "a web page, as a failed download leaves. Download the file again"
 #: The first bytes of files that people mistake for checkpoints, and what to say about each.
 _OTHERS = {
@@ -97,14 +98,17 @@ def end_of_pickles(file: BinaryIO, count: int) -> int | None:
 
 def _safetensors_bytes(start: bytes, file: BinaryIO) -> int | None:
     """Return the size that the file has by its safetensors header, or ``None`` if it has none."""
-    header_bytes = int.from_bytes(start[:_LENGTH_BYTES], "little")
-    if not start.startswith(b"{", _LENGTH_BYTES) or header_bytes > _MOST_HEADER_BYTES:
+    header_bytes = int.from_bytes(start[:SAFETENSORS_LENGTH_BYTES], "little")
+    if (
+        not start.startswith(b"{", SAFETENSORS_LENGTH_BYTES)
+        or header_bytes > SAFETENSORS_MOST_HEADER_BYTES
+    ):
         return None
-    file.seek(_LENGTH_BYTES)
+    file.seek(SAFETENSORS_LENGTH_BYTES)
     try:
         header = json.loads(file.read(header_bytes))
         ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
-        return _LENGTH_BYTES + header_bytes + int(max(ends, default=0))
+        return SAFETENSORS_LENGTH_BYTES + header_bytes + int(max(ends, default=0))
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return None
 

@@ -19,6 +19,7 @@ from durabench.engines.block.trace import BlockTrace, Mark
 from durabench.engines.budget import Share
 from durabench.records.errors import UntestableError
 from durabench.records.names import quoted
+from durabench.records.schema import WRITE_BACK_LABEL
 from durabench.subjects.subject import Subject
 from durabench.system.linux.mounts import write_back
 from durabench.system.processes.children import ChildError
@@ -28,7 +29,7 @@ from durabench.system.syscalls.interceptor import POLL_S, SyscallInterceptor, in
 #: A commit makes the filesystem's names and sizes durable. A write-back does so for file data too.
 Force = Literal["forced journal commit", "forced write-back"]
 COMMIT: Force = "forced journal commit"
-WRITE_BACK: Force = "forced write-back"
+WRITE_BACK: Force = WRITE_BACK_LABEL
 
 _ALWAYS_FORCED_WRITES = 4
 

@@ -28,11 +28,10 @@ from durabench.system.processes.children import (
     describe_exit,
     readable,
 )
+from durabench.system.processes.patience import MOST_TIMEOUTS
 from durabench.system.processes.terminal import MOST_OUTPUT_BYTES, Terminal, raw_terminal
 from durabench.system.syscalls import ptrace
 
-#: Any sign of life restarts a subject's time limit, so its whole run is bounded by this many limits.
-_MOST_TIMEOUTS = 10
 #: The time that the tracer gets, beyond the subject's, to read the starting state and send the trace.
 _TRACER_MARGIN_S = 60
 _POLL_S = 0.05
@@ -49,7 +48,7 @@ def record(run: Callable[[int], None], root: Path, data: Path, timeout_s: float)
     """
     ptrace.check_platform()
     # The tracer waits for any child at all, so it must be a process that has no other children.
-    limit_s = timeout_s * (_MOST_TIMEOUTS + 1) + _TRACER_MARGIN_S
+    limit_s = timeout_s * (MOST_TIMEOUTS + 1) + _TRACER_MARGIN_S
     result = call_forked(lambda: _trace(run, root, data, timeout_s), limit_s)
     if isinstance(result, ChildError):
         raise result
@@ -130,7 +129,7 @@ class _Tracer:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
         self._channel.send(None)
-        limit_s = timeout_s * _MOST_TIMEOUTS
+        limit_s = timeout_s * MOST_TIMEOUTS
         deadline_s = time.monotonic() + limit_s
         while not self._finished or self._exclusive_thread is not None:
             thread_id, status = os.waitpid(-1, os.WNOHANG | ptrace.WAIT_ALL)

@@ -11,13 +11,14 @@ from functools import cached_property
 from durabench.records.schema import Event, Outcome, Target
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.analysis.event_index import EventIndex
-from durabench.report.analysis.file_roles import FileRoles
+from durabench.report.analysis.file_roles import NOTHING_WHOLE, FileRoles
 from durabench.report.analysis.state_damage import damage_of
 from durabench.report.analysis.unflushed import (
     CALLS_THAT_COPY,
     Deletion,
     NewName,
     TracedFile,
+    shows_saves,
     unflushed_after,
     with_parents,
 )
@@ -45,13 +46,11 @@ class CrashEvidence:
         self.roles, self._set_aside = roles, set_aside
         self.outcome, self.target, self.damage = outcome, target, damage_of(outcome)
         self.power_cut = outcome.fault is Fault.POWER_CUT
-        #: Whether the loader found no whole checkpoint, not even an old one.
-        self.nothing_whole = outcome.verdict in (Verdict.LOST, Verdict.CORRUPT, Verdict.FAILED)
+        self.nothing_whole = outcome.verdict in NOTHING_WHOLE
         self.on_image_without_journal = (
             outcome.engine is EngineName.BLOCK and target.journal is False
         )
-        #: Whether the events say where each save begins. Those of an audited program do not.
-        self.saves_known = any(event.kind == "begin" for event in events)
+        self.saves_known = shows_saves(events)
         self._events, self._others = events, others
         count = EventIndex(events).events_before(outcome)
         self._before, self._after = events[:count], events[count:]
@@ -80,6 +79,11 @@ class CrashEvidence:
     def shows_naming(self) -> bool:
         """Whether the trial has enough saves to show if each writes a new name or the same one."""
         return self.at_end.saves_acked >= _SAVES_TO_SEE_NAMING
+
+    @property
+    def unseen_data_may_be_lost(self) -> bool:
+        """Whether a file whose writes no event shows may be what the fault harmed."""
+        return not self.damage.known and any(file.unseen for file in self.at_fault.files.values())
 
     @property
     def unfinished_save(self) -> int | None:

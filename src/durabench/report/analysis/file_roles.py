@@ -20,12 +20,13 @@ from durabench.records.schema import Event, Outcome
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.analysis.event_index import EventIndex
 from durabench.report.analysis.state_damage import StateDamage, damage_of
-from durabench.report.analysis.unflushed import TracedFile, UnflushedState
+from durabench.report.analysis.unflushed import TracedFile, UnflushedState, shows_saves
 
 #: A trial's events, and its crash states.
 JudgedTrial = tuple[Sequence[Event], Sequence[Outcome]]
 
-_UNREADABLE = (Verdict.LOST, Verdict.CORRUPT, Verdict.FAILED)
+#: With these verdicts the loader found no whole checkpoint, not even an old one.
+NOTHING_WHOLE = (Verdict.LOST, Verdict.CORRUPT, Verdict.FAILED)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class _TrialWalk:
 
     def __init__(self, events: Sequence[Event], crashes: list[Outcome], seen: _Sightings) -> None:
         self._events, self._seen = events, seen
-        self._saves_known = any(event.kind == "begin" for event in events)
+        self._saves_known = shows_saves(events)
         self._state = UnflushedState(save=0 if self._saves_known else 1)
         self._crashes_after: dict[int, list[Outcome]] = defaultdict(list)
         index = EventIndex(events)
@@ -170,7 +171,7 @@ class _TrialWalk:
             self._calls_since_intact = [self._last_call] if self._last_call else []
             return
         self._calls_since_intact = None
-        unreadable = [crash for crash in failures if crash.verdict in _UNREADABLE]
+        unreadable = [crash for crash in failures if crash.verdict in NOTHING_WHOLE]
         if len(failures) < len(crashes):
             self._note_lone_damage(failures)
         if not calls or not unreadable:
@@ -190,7 +191,7 @@ class _TrialWalk:
     def _note_recovery(self, crashes: list[Outcome]) -> None:
         """Implicate a file if kills failed while it was empty, and filling it was all that helped."""
         kills = [crash for crash in crashes if crash.fault is Fault.KILL]
-        if any(kill.verdict in _UNREADABLE for kill in kills):
+        if any(kill.verdict in NOTHING_WHOLE for kill in kills):
             if self._last_call and self._last_call.action == "open":
                 self._empty_at_failed_kill = self._last_call.paths[-1]
         elif kills and self._empty_at_failed_kill:

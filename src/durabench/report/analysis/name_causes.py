@@ -119,8 +119,8 @@ def lost_with_its_name(crash: CrashEvidence) -> Cause | None:
     state, names = crash.at_fault, list(crash.lost_names)
     if not crash.nothing_whole:
         return None
-    if not crash.damage.known and any(file.unseen for file in state.files.values()):
-        return None  # That file's data may be what was lost.
+    if crash.unseen_data_may_be_lost:
+        return None
     if crash.saves_known:
         # If a rename over an older file is undone, that file is still there to load.
         if not crash.damage.known:
@@ -193,8 +193,8 @@ def counted_on_early(crash: CrashEvidence) -> Cause | None:
     state = crash.at_fault
     if crash.saves_known or not crash.power_cut or crash.damaged_files:
         return None
-    if not crash.damage.known and any(file.unseen for file in state.files.values()):
-        return None  # That file's data may be what was lost.
+    if crash.unseen_data_may_be_lost:
+        return None
     changes = {
         deletion.path: "deletion"
         for deletion in state.unflushed_deletions

@@ -218,6 +218,11 @@ class UnflushedState:
         self.files.pop(path, None)
 
 
+def shows_saves(events: Sequence[Event]) -> bool:
+    """Return whether a trial's events say where each save begins. An audited program's do not."""
+    return any(event.kind == "begin" for event in events)
+
+
 def unflushed_after(events: Sequence[Event], saves_known: bool = True) -> UnflushedState:
     """``saves_known`` is false for a trial whose events do not say where each save begins."""
     state = UnflushedState(save=0 if saves_known else 1)

@@ -7,6 +7,7 @@ from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import save_file
 from durabench.strategies.libraries.extras import forget_launcher, require
+from durabench.strategies.libraries.naming import variant_name
 from durabench.strategies.libraries.numbered import newest_first
 from durabench.strategies.libraries.stand_in_job import StandInJob
 
@@ -61,7 +62,7 @@ class Accelerate:
 def spec(total_limit: int = 2, fallback: bool = False) -> StrategySpec:
     require("accelerate", ["accelerate"])
     return StrategySpec(
-        name="accelerate+fallback" if fallback else "accelerate",
+        name=variant_name("accelerate", {"fallback": fallback}),
         format="own",
         build=lambda directory, layout: Accelerate(directory, layout, total_limit, fallback),
         keeps=total_limit,

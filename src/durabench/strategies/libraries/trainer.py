@@ -10,6 +10,7 @@ from durabench.strategies.contract import Layout, State, StrategySpec
 from durabench.strategies.libraries import save_file
 from durabench.strategies.libraries.extras import forget_launcher, require
 from durabench.strategies.libraries.loop import SteppedLoop
+from durabench.strategies.libraries.naming import variant_name
 from durabench.strategies.libraries.numbered import newest_first
 from durabench.strategies.libraries.stand_in_job import StandInJob
 
@@ -91,7 +92,7 @@ class HuggingFaceTrainer:
 def spec(fallback: bool = False) -> StrategySpec:
     require("trainer", ["accelerate", "transformers.trainer"])
     return StrategySpec(
-        name="trainer+fallback" if fallback else "trainer",
+        name=variant_name("trainer", {"fallback": fallback}),
         format="own",
         build=lambda directory, layout: HuggingFaceTrainer(directory, layout, fallback),
         keeps=_TOTAL_LIMIT,

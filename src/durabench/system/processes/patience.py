@@ -12,6 +12,8 @@ import psutil
 
 from durabench.system.linux.kernel_files import text_or_empty
 
+#: Signs of life restart a time limit, so a writer that never ends is given only this many limits.
+MOST_TIMEOUTS = 10
 #: Even waiting has a bound. It may add this many limits to the wait, and at least this many seconds.
 _EXTRA_LIMITS, _LEAST_EXTRA_S = 4, 10.0
 #: A look reads all of ``/proc``, so an ordinary wait ends before the first one is due.

@@ -14,15 +14,13 @@ from pathlib import Path
 
 from durabench.records.errors import UntestableError
 from durabench.system.processes.children import Channel, Child, ChildError, forked, hung, readable
-from durabench.system.processes.patience import Patience
+from durabench.system.processes.patience import MOST_TIMEOUTS, Patience
 from durabench.system.processes.terminal import Terminal, raw_terminal
 from durabench.system.syscalls import notify, restarts
 from durabench.system.syscalls.calls import FileCall, decode
 
 #: How long to wait for a call before checking whether the subject has died or hung.
 POLL_S = 0.2
-#: Each call restarts the time limit, so a subject that prints nothing gets only this many limits.
-_MOST_TIMEOUTS = 10
 
 
 class SyscallInterceptor:
@@ -53,7 +51,7 @@ class SyscallInterceptor:
         self._directory = directory
         self._timeout_s = timeout_s
         self._patience = Patience([child.pid], timeout_s)
-        self._since_output = Patience([child.pid], _MOST_TIMEOUTS * timeout_s)
+        self._since_output = Patience([child.pid], MOST_TIMEOUTS * timeout_s)
 
     def calls(self) -> Iterator[FileCall]:
         """Yield every call until the subject finishes."""
@@ -79,7 +77,7 @@ class SyscallInterceptor:
         if not call and not self.finished and self._patience.spent():
             self.finished, self.failure = True, hung(self._timeout_s, self._patience.held_up)
         elif not self.finished and self._since_output.spent():
-            limit_s = _MOST_TIMEOUTS * self._timeout_s
+            limit_s = MOST_TIMEOUTS * self._timeout_s
             self.finished, self.failure = True, hung(limit_s, self._since_output.held_up)
         return call
 
