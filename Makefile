@@ -7,12 +7,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TEST_EXTRAS ?= test,lint,libraries
 
-.PHONY: help run test lint safety-table set-up-run set-up-test set-up-libraries
+.PHONY: help run test test-long lint safety-table set-up-run set-up-test set-up-libraries
 .NOTPARALLEL:
 
 help:
 	@echo "make run [ARGS=...]   set up, then time and crash checkpoint saves on this disk"
 	@echo "make test             set up, then run the linters and the tests"
+	@echo "make test-long        set up, then run the searches that are too long for CI"
 	@echo "make lint             set up, then run the linters alone"
 	@echo "make safety-table     set up, then crash other checkpoint libraries (docs/libraries.md)"
 
@@ -21,6 +22,9 @@ run: set-up-run
 
 test: lint
 	$(BIN)/pytest -n 2
+
+test-long: set-up-test
+	$(BIN)/pytest -m long --timeout 1800
 
 lint: set-up-test
 	$(BIN)/ruff check .

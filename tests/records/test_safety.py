@@ -12,7 +12,7 @@ from durabench.cli.running import conclude
 from durabench.pytest_plugin import require_safe
 from durabench.records.cells import Level, Row
 from durabench.records.schema import StrategyFacts, Target, Trial, Wanted
-from durabench.records.verdicts import ALL_FAULTS, Fault, Verdict
+from durabench.records.verdicts import DEFAULT_FAULTS, Fault, Verdict
 from durabench.report.analysis.recommendations import recommend
 from durabench.report.load.results import load_results
 from durabench.report.render.junit import junit_xml
@@ -118,7 +118,7 @@ def test_the_status_junit_the_fixture_and_the_report_agree(tmp_path, capsys):
     @given(
         st.one_of(st.just(DISK), st.sampled_from(TARGETS)),
         mostly(True, False),
-        st.fixed_dictionaries({fault: made(fault) for fault in ALL_FAULTS}),
+        st.fixed_dictionaries({fault: made(fault) for fault in DEFAULT_FAULTS}),
         mostly(True, False),
     )
     def check(target, asked, searches, complete):
@@ -176,7 +176,7 @@ def test_a_real_cut_vouches_for_the_storage_and_never_for_a_search(tmp_path):
 
 def test_an_image_never_makes_up_for_a_search_that_was_wanted_and_never_ran(tmp_path):
     searches = {
-        fault: Made("live", [Verdict.INTACT], ran=fault != "power-cut") for fault in ALL_FAULTS
+        fault: Made("live", [Verdict.INTACT], ran=fault != "power-cut") for fault in DEFAULT_FAULTS
     }
     twin = [image("ext4"), *search("x", "power-cut", ["intact"], target=image("ext4"))]
     path = result(tmp_path / "a.jsonl", DISK, searches, more=twin)

@@ -28,8 +28,11 @@ class PlannedState:
 
     #: Makes the state, which lasts until the block ends.
     open: Callable[[], AbstractContextManager[CrashState]]
-    #: The required states together cover every acknowledgement and flush. A pass needs them all.
+    #: The required states make up the search's bound. A pass needs them all.
     required: bool
+    #: Returns simpler crash states to try if this one fails, the simplest first. They lose less, or
+    #: come earlier in the run. Each may have simpler states of its own.
+    smaller: Callable[[], Iterable["PlannedState"]] = tuple
 
 
 @dataclass
@@ -51,6 +54,14 @@ class Recording:
     #: The size of the one stored copy from which all of its states can be rebuilt. It is ``None`` if
     #: each state must be stored by itself.
     shared_copy_bytes: int | None = None
+    #: Which states are required, as a phrase that a user can read.
+    bound: str = ""
+    #: How many states were left out of ``planned``, because each is the same as one in it.
+    same: int = 0
+    #: A *lane* is a forked process that opens and judges states while other lanes do the same. Each
+    #: enters this block with its own number, and gets a place of its own until the block ends. It is
+    #: ``None`` if the states must be opened one by one, in the process that made the recording.
+    lane: Callable[[int], AbstractContextManager[object]] | None = None
 
     @classmethod
     def of(cls, states: list[PlannedState], events: list[Event]) -> "Recording":

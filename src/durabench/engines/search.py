@@ -41,6 +41,8 @@ class PlannedSearch:
     skip_reason: Judgement | None = None
     #: It checks a pass that another engine has given.
     second_opinion: bool = False
+    #: What the job is doing, if that is not an ordinary save. Its records carry these words.
+    scenario: str = ""
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,9 @@ def search(
             ending = Judgement(Verdict.UNTESTED, detail=_explained(error, planned.storage))
     if planned.second_opinion:
         ending = replace(ending, reason=Reason.NO_SECOND_OPINION)
-    yield ending.outcome(planned.cell, planned.fault, planned.engine.name)
+    yield ending.outcome(
+        planned.cell, planned.fault, planned.engine.name, scenario=planned.scenario
+    )
 
 
 def _explained(error: Exception, storage: Storage) -> str:
@@ -185,6 +189,9 @@ class _SearchLoop:
             required_tried=required_tried,
             required_total=recording.required,
             events=recording.events,
+            bound=recording.bound,
+            states_same=recording.same,
+            scenario=planned.scenario,
         )
         if trouble:
             raise trouble
@@ -216,6 +223,7 @@ class _SearchLoop:
             point=state.point,
             trial=trial_id,
             position=position,
+            scenario=self._planned.scenario,
             # It is kept before it is told, so that an interrupted run can replay all that it showed.
             replay=self._archive.keep(state, judgement.verdict),
         )

@@ -1,6 +1,6 @@
 """Collects a trial's events, from which the report draws a timeline and explains a failure."""
 
-from durabench.records.schema import Action, Event
+from durabench.records.schema import Action, Event, SourceLine
 from durabench.subjects.subject import STEP_LINE
 
 
@@ -33,6 +33,7 @@ class Timeline:
         call: str = "",
         file: int | None = None,
         overwrites: bool | None = None,
+        source: SourceLine | None = None,
     ) -> None:
         """Add an event for a call. Of consecutive writes to one file, keep only the first and last.
 
@@ -51,5 +52,6 @@ class Timeline:
                 call=call,
                 file=file,
                 overwrites=overwrites,
+                source=source,
             )
         )

@@ -13,6 +13,7 @@ from durabench.records.schema import (
     Baseline,
     Cell,
     End,
+    Leak,
     Note,
     Outcome,
     Record,
@@ -24,7 +25,7 @@ from durabench.records.schema import (
 )
 from durabench.records.verdicts import Fault, Verdict
 
-_OnTarget = TypeVar("_OnTarget", Timing, Baseline, Outcome, Trial, Wanted)
+_OnTarget = TypeVar("_OnTarget", Timing, Baseline, Outcome, Trial, Leak, Wanted)
 #: The status of a run that ended well, but whose file has since lost a line.
 RECORDS_MISSING = "records missing"
 
@@ -46,6 +47,7 @@ class ResultFile:
     outcomes: list[Outcome]
     trials: list[Trial]
     notes: list[Note]
+    leaks: list[Leak]
 
     @classmethod
     def read(cls, path: Path, label: str = "") -> Self:
@@ -73,6 +75,7 @@ class ResultFile:
             outcomes + _unfinished(outcomes, trials, complete=ran_to_its_end),
             trials,
             [record for record in records if isinstance(record, Note)],
+            [record for record in records if isinstance(record, Leak)],
         )
 
     @property
@@ -100,6 +103,7 @@ class ResultFile:
             baselines=moved(self.baselines),
             outcomes=moved(self.outcomes),
             trials=moved(self.trials),
+            leaks=moved(self.leaks),
         )
 
 

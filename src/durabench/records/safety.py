@@ -15,7 +15,7 @@ from durabench.records.gaps import gaps_of
 from durabench.records.results import ResultFile
 from durabench.records.settling import cell_command
 from durabench.records.targets import is_remote, recovers_alike, why_not_durable
-from durabench.records.verdicts import ALL_FAULTS, EngineName, Fault
+from durabench.records.verdicts import DEFAULT_FAULTS, EngineName, Fault
 
 
 def assess(sources: Sequence[ResultFile]) -> "Safety":
@@ -79,7 +79,7 @@ class Safety:
 
     def level_of(self, row: Row) -> Level:
         """Whether a strategy is safe on a target under every fault, asked for or not."""
-        return _worst(self.evidence(row, fault).level for fault in (Fault.NONE, *ALL_FAULTS))
+        return _worst(self.evidence(row, fault).level for fault in (Fault.NONE, *DEFAULT_FAULTS))
 
     def cell(self, row: Row, fault: Fault) -> CellResult:
         """Return what was found on the row's own target. It has no searches if nothing ran."""

@@ -16,7 +16,10 @@ FORMAT_NAME: Final = "durabench"
 FORMAT_VERSION: Final = 1
 WRITE_BACK_LABEL: Final = "forced write-back"
 
-Action = Literal["open", "write", "resize", "flush", "close", "rename", "link", "mkdir", "delete"]
+#: ``open`` opens a file to change it. ``read`` reads a file, or opens one without the right to write.
+Action = Literal[
+    "open", "write", "resize", "flush", "close", "rename", "link", "mkdir", "delete", "read"
+]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -210,6 +213,20 @@ class Outcome(Cell):
     position: Count | None = None
     #: What the engine needs to rebuild this state from its recording; ``None`` if it cannot.
     replay: dict[str, JsonValue] | None = None
+    #: What the job was doing, if that was not an ordinary save: ``Trial.scenario`` explains it.
+    scenario: str = ""
+    #: The failure was shrunk, and no smaller crash state that was tried failed in the same way.
+    smallest: bool = False
+
+
+class SourceLine(_Model):
+    """The line of the user's own code that made a call, directly or through a library."""
+
+    #: The path is relative to the folder that the code was imported from.
+    file: str
+    line: Count
+    function: str = ""
+    text: str = ""
 
 
 class Event(_Model):
@@ -231,6 +248,7 @@ class Event(_Model):
     #: in the recording, and whether the call destroyed bytes that the file already had.
     file: Count | None = None
     overwrites: bool | None = None
+    source: SourceLine | None = None
 
     @property
     def writes_back(self) -> bool:
@@ -253,6 +271,27 @@ class Trial(Cell):
     required_tried: Count = 0
     required_total: Count = 0
     events: list[Event] = []
+    #: The search's bound, in words: which crash states count as required.
+    bound: str = ""
+    #: The states that are left out of the counts above, because each is the same as one in them.
+    states_same: Count = 0
+    #: What the job was doing, in words such as "in the first save". It is empty for ordinary saves.
+    scenario: str = ""
+
+
+class Leak(Cell):
+    """Something that a strategy leaves more of after each save or crash. It is only a warning."""
+
+    kind: Literal["leak"] = "leak"
+    what: Literal["files", "bytes", "descriptors"]
+    per: Literal["save", "crash"]
+    #: How much it grew in all, over so many saves or crashes.
+    growth: Count
+    repeats: Count
+    #: A few of the files, relative to the directory.
+    examples: list[str] = []
+    #: For descriptors: the size of the deleted files whose space they keep from being freed.
+    deleted_bytes: Count = 0
 
 
 class Note(_Model):
@@ -273,4 +312,4 @@ class End(_Model):
     records_before: Count | None = None
 
 
-Record = Run | Target | Timing | Baseline | Outcome | Trial | Note | End
+Record = Run | Target | Timing | Baseline | Outcome | Trial | Leak | Note | End

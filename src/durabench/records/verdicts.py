@@ -11,10 +11,16 @@ class Fault(StrEnum):
     KILL = "kill"
     IO_ERROR = "io-error"
     POWER_CUT = "power-cut"
+    OVERLAP = "overlap"
+    STALE = "stale"
+    CLOCK = "clock"
+    BIT_ROT = "bit-rot"
 
 
-#: Every fault but the control run. A strategy is recommended only if it is safe under them all.
-ALL_FAULTS = (Fault.KILL, Fault.IO_ERROR, Fault.POWER_CUT)
+#: The faults that run by default. A strategy is recommended only if it is safe under them all.
+DEFAULT_FAULTS = (Fault.KILL, Fault.IO_ERROR, Fault.POWER_CUT)
+#: These run only when they are asked for, since a saver's contract does not promise to survive them.
+NAMED_FAULTS = (Fault.OVERLAP, Fault.STALE, Fault.CLOCK, Fault.BIT_ROT)
 
 
 class EngineName(StrEnum):

@@ -14,6 +14,10 @@ FAULT_NAMES = {
     Fault.KILL: "Kill",
     Fault.IO_ERROR: "I/O error",
     Fault.POWER_CUT: "Power cut",
+    Fault.OVERLAP: "Overlap",
+    Fault.STALE: "Stale steps",
+    Fault.CLOCK: "Clock",
+    Fault.BIT_ROT: "Bit rot",
 }
 _METHODS = {
     EngineName.LIVE: "real",

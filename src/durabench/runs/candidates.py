@@ -1,7 +1,7 @@
 """Candidates: each is one thing to be tested on one storage."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from durabench.banks.spec import BankSpec
 from durabench.engines.costs import Pace
@@ -10,8 +10,10 @@ from durabench.records.schema import Cell, StrategyFacts
 from durabench.records.verdicts import Fault
 from durabench.storage.storage import Storage
 from durabench.strategies.contract import StrategySpec
-from durabench.subjects.first_save import FirstSave
 from durabench.subjects.judgement import Judgement
+from durabench.subjects.named_faults import subject_under
+from durabench.subjects.scenario import Scenario
+from durabench.subjects.script import Script
 from durabench.subjects.strategy import StrategySubject
 from durabench.subjects.subject import Subject
 
@@ -28,6 +30,8 @@ class Candidate(ABC):
     skip_reason: Judgement | None = field(default=None, kw_only=True)
     #: How fast it is, once a run with no fault has shown that.
     pace: Pace | None = field(default=None, kw_only=True)
+    #: What is crashed besides its ordinary saves. The control run and the probes find these.
+    scenarios: tuple[Scenario, ...] = field(default=(), kw_only=True)
 
     def places(self, fault: Fault) -> tuple[Storage, ...]:
         return self.cut_on if fault is Fault.POWER_CUT else (self.storage,)
@@ -39,11 +43,7 @@ class Candidate(ABC):
     def cell(self, storage: Storage) -> Cell: ...
 
     @abstractmethod
-    def subject_for(self, engine: Engine) -> Subject: ...
-
-    def first_save(self) -> Subject | None:
-        """Return its very first save as a subject, if that needs a search of its own."""
-        return None
+    def subject_for(self, engine: Engine, fault: Fault = Fault.NONE) -> Subject: ...
 
     def __str__(self) -> str:
         cell = self.cell(self.storage)
@@ -64,7 +64,7 @@ class GivenSubject(Candidate):
     def cell(self, storage: Storage) -> Cell:
         return storage.cell(self.known.name, self.known.format, self.subject.size_bytes)
 
-    def subject_for(self, engine: Engine) -> Subject:
+    def subject_for(self, engine: Engine, fault: Fault = Fault.NONE) -> Subject:
         return self.subject
 
 
@@ -89,14 +89,11 @@ class StrategyCandidate(Candidate):
     def cell(self, storage: Storage) -> Cell:
         return storage.cell(self.strategy.name, self.strategy.format, self.bank.size_bytes)
 
-    def subject_for(self, engine: Engine) -> StrategySubject:
+    def subject_for(self, engine: Engine, fault: Fault = Fault.NONE) -> StrategySubject:
         # A simulated fault is derived from one run, in which the ranks meet in just one order.
         staggered = self.strategy.users_own and engine.name.simulated
-        return StrategySubject(
-            self.strategy, self.bank, self.steps, self.timeout_s, self.storage.hosts, staggered
+        script = replace(Script.of_steps(self.saves), goes_on=fault is Fault.IO_ERROR)
+        ordinary = StrategySubject(
+            self.strategy, self.bank, None, self.timeout_s, self.storage.hosts, staggered, script
         )
-
-    def first_save(self) -> Subject | None:
-        if not self.strategy.users_own:
-            return None
-        return FirstSave(self.strategy, self.bank, 1, self.timeout_s, self.storage.hosts)
+        return subject_under(fault, ordinary)

@@ -10,7 +10,7 @@ from durabench.banks.spec import BankSpec
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Note
 from durabench.records.sizes import GIB, KIB, parse_duration, parse_size
-from durabench.records.verdicts import ALL_FAULTS, Fault
+from durabench.records.verdicts import DEFAULT_FAULTS, Fault
 from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.fitting import fitted
 from durabench.runs.plan import Plan, RankLayout, SearchSettings, TimingSettings
@@ -80,7 +80,7 @@ def plan_crash(
     bank = bank_spec(CRASH_SHAPE, parse_size(request.size or "4MiB"), seed)
     engine = request.chosen_engine()
     named = resolve_all(request.strategies, request.formats or ["torch"], bank, ranks.total)
-    faults = request.chosen_faults(engine.faults if engine else ALL_FAULTS)
+    faults = request.chosen_faults([f for f in DEFAULT_FAULTS if not engine or f in engine.faults])
     if request.filesystems and Fault.POWER_CUT not in faults:
         raise BadInputError(
             "With crash, --fs is for power cuts. Add --fault power-cut, or drop --fs."

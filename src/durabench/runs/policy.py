@@ -26,7 +26,7 @@ def searches_for(
     cell = candidate.cell(storage)
 
     def planned(engine: Engine, skip_reason: Judgement | None) -> PlannedSearch:
-        subject = candidate.subject_for(engine)
+        subject = candidate.subject_for(engine, fault)
         return PlannedSearch(
             engine, subject, fault, storage, cell, settings.budget, settings.seed, skip_reason
         )
@@ -60,11 +60,20 @@ def searches_for(
         searches.append(
             replace(planned(_MODEL, _untested(obstacle) if obstacle else None), second_opinion=True)
         )
-    if fault is Fault.POWER_CUT and (first_save := candidate.first_save()):
-        last, budget = [s for s in searches if not s.skip_reason][-1], settings.budget
-        if budget.is_default:
-            budget = replace(budget, optional_s=0)
-        searches.append(replace(last, subject=first_save, budget=budget))
+    runnable, budget = [search for search in searches if not search.skip_reason], settings.budget
+    like = runnable[-1] if fault is Fault.POWER_CUT else runnable[0]
+    searches += [
+        replace(
+            like,
+            subject=scenario.subject,
+            cell=cell.model_copy(update={"size_bytes": scenario.subject.size_bytes}),
+            budget=replace(budget, optional_s=0) if budget.is_default else budget,
+            skip_reason=scenario.skip_reason,
+            scenario=scenario.name,
+        )
+        for scenario in candidate.scenarios
+        if fault in scenario.faults
+    ]
     return searches, [_fallback_note(fault, storage, engine, o) for o in obstacles]
 
 

@@ -15,7 +15,7 @@ from durabench.records.verdicts import EngineName, Fault
 from durabench.runs.workloads import parse_fault
 
 #: How long a search goes on with optional states, unless a workload says otherwise.
-DEFAULT_BUDGET_S = 60.0
+DEFAULT_BUDGET_S = 3.0
 
 
 @dataclass(frozen=True)

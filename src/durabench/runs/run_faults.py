@@ -19,9 +19,10 @@ from durabench.runs import estimate
 from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.runs.plan import SearchSettings, TimingSettings
 from durabench.runs.policy import searches_for
+from durabench.runs.probes import failed_loads, recoveries, stale_steps
 from durabench.runs.watcher import Watcher
-from durabench.subjects.first_save import FirstSave
 from durabench.subjects.judgement import Judgement
+from durabench.subjects.scenario import Scenario
 from durabench.system.processes.heap import prepare_to_fork_often
 from durabench.system.processes.waits import on_each_tick
 
@@ -88,7 +89,14 @@ class FaultRunner:
             return replace(candidate, skip_reason=_FAILS_UNDISTURBED)
         trial = replace(candidate, steps=max(strategy.keeps + 1, _last_novel_step(found.events)))
         pace = estimate.measured_pace(small, found.progress, found.events, trial)
-        return replace(trial, pace=pace)
+        scenarios = []
+        for probe in (recoveries.probe, failed_loads.probe, stale_steps.probe):
+            for finding in probe(trial, self._settings):
+                if isinstance(finding, Scenario):
+                    scenarios.append(finding)
+                else:
+                    self._store(finding)
+        return replace(trial, pace=pace, scenarios=tuple(scenarios))
 
     def kill_at_full_size(self, candidate: StrategyCandidate, timing: TimingSettings) -> None:
         if timing.kills and not candidate.skip_reason:
@@ -148,8 +156,8 @@ def _title(planned: PlannedSearch, candidate: Candidate) -> str:
     words = [f"{planned.engine.name} engine"]
     if planned.storage != candidate.storage:
         words.append(f"on {planned.storage.target.name}")
-    if isinstance(planned.subject, FirstSave):
-        words.append("under the first save")
+    if planned.scenario:
+        words.append(planned.scenario)
     return " ".join(words)
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from durabench.records.errors import BadInputError
 from durabench.records.names import choose, hint, quoted
 from durabench.records.sizes import KIB, MIB, format_size, parse_duration, parse_size
-from durabench.records.verdicts import ALL_FAULTS, Fault
+from durabench.records.verdicts import DEFAULT_FAULTS, Fault
 
 WORKLOAD_VERSION = 1
 _MAX_FILE_BYTES = 256 * KIB
@@ -52,7 +52,7 @@ class Workload(BaseModel):
     filesystems: _Names = []
     rounds: Annotated[int, Field(ge=1, le=_MOST_REPEATS)] = 3
     seed: Annotated[int, Field(ge=0, lt=_SEED_LIMIT)] = 0
-    faults: Annotated[list[_Fault], BeforeValidator(_as_list)] = list(ALL_FAULTS)
+    faults: Annotated[list[_Fault], BeforeValidator(_as_list)] = list(DEFAULT_FAULTS)
     kills: Annotated[int, Field(ge=0, le=_MOST_REPEATS)] = 1
     crash_size: _Size = 4 * MIB
     crash_budget: _Duration = 2.0

@@ -19,8 +19,10 @@ from durabench.banks.spec import BankSpec
 from durabench.records.sizes import MIB
 from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
 from durabench.subjects.blame import Workplace
+from durabench.subjects.going_on import save_despite_errors
 from durabench.subjects.judgement import Judgement, without_path
 from durabench.subjects.resume import RestartedJob, Shard
+from durabench.subjects.script import Save, Script
 from durabench.subjects.subject import Progress
 from durabench.system.processes.children import Channel, call_forked, time_limit_s
 from durabench.system.processes.groups import barrier, call_group, forked_group
@@ -76,6 +78,7 @@ class StrategySubject:
         timeout_s: float | None = None,
         hosts: tuple[int, ...] = (0,),
         staggered: bool = False,
+        script: Script | None = None,
     ) -> None:
         """``hosts`` has a number for each rank. Ranks with the same number share a directory.
 
@@ -85,7 +88,8 @@ class StrategySubject:
         self.strategy = strategy
         self.bank = bank
         #: The saves after step 0. By default there are enough to delete a checkpoint that they wrote.
-        self.steps = strategy.keeps + 1 if steps is None else steps
+        self.script = script or Script.of_steps(strategy.keeps + 1 if steps is None else steps)
+        self.steps = len(self.script.saves)
         self.timeout_s = timeout_s or time_limit_s(bank.size_bytes)
         self.size_bytes = bank.size_bytes
         # It allows for a strategy that never deletes.
@@ -129,7 +133,8 @@ class StrategySubject:
             group.receive(self.timeout_s * (self.steps + 2), grace_s=self.timeout_s / 2)
 
     def progress(self, output: bytes) -> Progress:
-        return Progress.of(output)
+        progress = Progress.of(output)
+        return replace(progress, in_focus=self.script.in_focus(progress.saves_begun))
 
     def promised(self, output: bytes) -> object:
         return Progress.of(output)
@@ -159,11 +164,19 @@ class StrategySubject:
         with harness_work("make the tensors"):
             bank = Bank(self._banks[rank])
         say: Callable[[bytes], object] = _say_nothing if rank else partial(os.write, output)
-        for step in range(1, self.steps + 1):
+
+        def make(save: Save) -> None:
             # The ranks take turns at being late. The last rank's turn falls on the last step,
             # because searches try that step first.
-            late = self._staggered and rank == (step - self.steps - 1) % len(self._banks)
-            save_step(strategy, bank, step, say, _LATE_S if late else 0)
+            late = self._staggered and rank == (save.step - self.steps - 1) % len(self._banks)
+            save_step(strategy, bank, save.step, say, _LATE_S if late else 0)
+
+        # The other ranks would wait for ever for one whose save had raised.
+        if self.script.goes_on and len(self._banks) == 1:
+            save_despite_errors(self.script.saves, make, say, self.strategy.keeps + 1)
+        else:
+            for save in self.script.saves:
+                make(save)
 
     def _load_before_saving(self, strategy: Strategy) -> None:
         if not self.strategy.stateless:

@@ -20,14 +20,31 @@ class Progress:
     acked_step: int = 0
     #: The rank that each of its processes has, where it has several.
     ranks_by_process: Mapping[int, int] = field(default_factory=dict, compare=False)
+    #: How many saves have begun, and how many of them were acknowledged or failed. They tell saves
+    #: apart where steps cannot, since a step may be saved twice.
+    saves_begun: int = field(default=0, compare=False)
+    saves_acked: int = field(default=0, compare=False)
+    saves_failed: int = field(default=0, compare=False)
+    #: It is false during saves that only lead up to the ones under test. No fault is planned there.
+    in_focus: bool = field(default=True, compare=False)
 
     @classmethod
     def of(cls, output: bytes | bytearray) -> "Progress":
-        """Read the ``begin N``, ``ack N`` and ``rank R PID`` lines of a writer's output."""
-        last = {bytes(word): int(step) for word, step in STEP_LINE.findall(output)}
+        """Read the ``begin N``, ``ack N``, ``failed N`` and ``rank R PID`` lines of a writer's output."""
+        lines = STEP_LINE.findall(output)
+        last = {bytes(word): int(step) for word, step in lines}
+        begun = sum(word == b"begin" for word, _ in lines)
+        failed = len(re.findall(rb"^failed [0-9]+\r?$", output, re.MULTILINE))
         ranks = re.findall(rb"^rank ([0-9]+) ([0-9]+)\r?$", output, re.MULTILINE)
         by_process = {int(pid): int(rank) for rank, pid in ranks}
-        return cls(last.get(b"begin", 0), last.get(b"ack", 0), by_process)
+        return cls(
+            last.get(b"begin", 0),
+            last.get(b"ack", 0),
+            by_process,
+            begun,
+            len(lines) - begun,
+            failed,
+        )
 
 
 class Subject(Protocol):

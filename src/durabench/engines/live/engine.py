@@ -11,6 +11,7 @@ from durabench.engines.live import archive
 from durabench.engines.live.control import control_run
 from durabench.engines.live.io_errors import every_error
 from durabench.engines.live.kills import every_kill, sampled_kills
+from durabench.engines.live.named_faults import PLANNERS
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Outcome
 from durabench.records.verdicts import EngineName, Fault
@@ -32,7 +33,7 @@ class LiveEngine:
     sampled_kills: int = 0
 
     name = EngineName.LIVE
-    faults: tuple[Fault, ...] = (Fault.KILL, Fault.IO_ERROR)
+    faults: tuple[Fault, ...] = (Fault.KILL, Fault.IO_ERROR, *PLANNERS)
     summary = "kills and I/O errors on a target, at full size"
 
     def obstacle(self, storage: Storage, size_bytes: int) -> UntestableError | None:
@@ -67,6 +68,8 @@ class LiveEngine:
             yield control_run(subject, scratch, storage.refused)
         elif fault is Fault.IO_ERROR:
             yield every_error(subject, scratch, seed)
+        elif fault in PLANNERS:
+            yield PLANNERS[fault](subject, scratch, seed)
         elif self.sampled_kills:
             yield sampled_kills(subject, scratch, seed, self.sampled_kills)
         else:

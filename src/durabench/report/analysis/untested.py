@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from durabench.records.cells import CellResult, Level, Row, SearchResult
 from durabench.records.safety import Safety
-from durabench.records.verdicts import ALL_FAULTS, EngineName, Fault, Reason
+from durabench.records.verdicts import DEFAULT_FAULTS, EngineName, Fault, Reason
 
 _MOST_GAPS_PER_CELL = 2
 
@@ -13,7 +13,7 @@ def rows_by_gap(safety: Safety, timed_rows: list[Row]) -> dict[tuple[Fault, str]
     """Return the rows that share each fault and gap message, including faults never asked for."""
     rows: dict[tuple[Fault, str], list[Row]] = defaultdict(list)
     for row in dict.fromkeys([*timed_rows, *safety.rows]):
-        for fault in (Fault.NONE, *ALL_FAULTS):
+        for fault in (Fault.NONE, *DEFAULT_FAULTS):
             cell = safety.evidence(row, fault)
             if _worth_mentioning(cell, safety, timed=row in timed_rows):
                 for gap in cell.gaps[:_MOST_GAPS_PER_CELL]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from durabench.records.cells import Level
 from durabench.records.safety import Safety
 from durabench.records.schema import Target
-from durabench.records.verdicts import ALL_FAULTS, Fault
+from durabench.records.verdicts import DEFAULT_FAULTS, Fault
 from durabench.report.analysis.timings import timing_groups
 from durabench.report.blocks import Block, Code, Line, Section, Tone, sections_of
 from durabench.report.labels import cell_title
@@ -73,7 +73,7 @@ def _conclusion(safety: Safety) -> str:
     faults = [fault for fault in safety.faults if fault is not Fault.NONE]
     # An audit can ask only for power cuts.
     audited = all(file.run.command == "audit" for file in safety.sources)
-    untried = [fault for fault in ALL_FAULTS if fault not in faults and not audited]
+    untried = [fault for fault in DEFAULT_FAULTS if fault not in faults and not audited]
     under = f"under {listed(faults)}" if faults else "with no fault"
     text = f"Every state was intact {under}."
     cut = [cell.row.target for cell in safety.cells if cell.fault is Fault.POWER_CUT]

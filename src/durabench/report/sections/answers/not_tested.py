@@ -20,6 +20,10 @@ _FAULT_PLURALS = {
     Fault.KILL: "Kills",
     Fault.IO_ERROR: "I/O errors",
     Fault.POWER_CUT: "Power cuts",
+    Fault.OVERLAP: "Overlapping saves",
+    Fault.STALE: "Stale steps",
+    Fault.CLOCK: "Steps of the clock",
+    Fault.BIT_ROT: "Bit rot",
 }
 _HOW_CUTS_WERE_MADE = {EngineName.BLOCK: "made on a disk image", EngineName.MODEL: "simulated"}
 #: The engines give the reasons for gaps in their own terms. Any that are shown get explained.

@@ -3,7 +3,7 @@
 from durabench.records.cells import CellResult, Level
 from durabench.records.safety import Safety
 from durabench.records.schema import Target
-from durabench.records.verdicts import ALL_FAULTS, Fault, Verdict
+from durabench.records.verdicts import DEFAULT_FAULTS, Fault, Verdict
 from durabench.report.analysis.recommendations import is_plain_torch_save
 from durabench.report.blocks import Block, Line, Table, TableEntry, TableRow, Tone
 from durabench.report.labels import methods_and_sizes, with_ranks
@@ -24,7 +24,7 @@ def what_plain_save_loses(safety: Safety, timed: bool) -> list[Block]:
     table_rows: list[TableRow] = []
     for row in filter(is_plain_torch_save, safety.rows):
         target = safety.targets[row.target]
-        losses = [_loss(safety.evidence(row, fault), target) for fault in ALL_FAULTS]
+        losses = [_loss(safety.evidence(row, fault), target) for fault in DEFAULT_FAULTS]
         table_rows.append([with_ranks(row.target, row.ranks), *losses])
     if table_rows:
         return [Table(["Target", "Kill", "Full disk or I/O error", "Power cut"], table_rows)]

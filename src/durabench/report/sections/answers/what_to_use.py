@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from durabench.records.cells import Row, SearchResult
 from durabench.records.safety import Safety
-from durabench.records.verdicts import ALL_FAULTS
+from durabench.records.verdicts import DEFAULT_FAULTS
 from durabench.report.analysis.intervals import Ranking
 from durabench.report.analysis.recommendations import FastestStrategy, Recommendation
 from durabench.report.analysis.storage_rankings import storage_rankings
@@ -62,7 +62,7 @@ def _evidence(rows: list[Row], safety: Safety) -> str:
     """Say how many crash states the recommended rows passed, and how they were made."""
     searches: set[SearchResult] = set()
     engines = []
-    for fault in ALL_FAULTS:
+    for fault in DEFAULT_FAULTS:
         of_fault = [search for row in rows for search in safety.evidence(row, fault).searches]
         searches.update(of_fault)
         engines.append(f"{fault}: {methods_and_sizes(*of_fault)}")

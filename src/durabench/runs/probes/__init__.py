@@ -1,0 +1,1 @@
+"""Probes try a strategy that has passed its control run, and find further scenarios and warnings."""
