@@ -227,6 +227,8 @@ class SourceLine(_Model):
     line: Count
     function: str = ""
     text: str = ""
+    #: The lines of the user's code that led to this one, the nearest first.
+    callers: tuple["SourceLine", ...] = ()
 
 
 class Event(_Model):

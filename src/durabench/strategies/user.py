@@ -13,7 +13,8 @@ from pathlib import Path
 
 from durabench.records.errors import BadInputError
 from durabench.records.names import hint, quoted
-from durabench.strategies.contract import RankSupport, Strategy, StrategySpec
+from durabench.strategies.contract import Layout, RankSupport, Strategy, StrategySpec
+from durabench.system.processes.source_lines import follow_users_code
 
 _CONTRACT = "It needs __init__(directory), save(state, step) and load()."
 
@@ -53,12 +54,16 @@ def check_class(name: str) -> None:
 
 
 def class_spec(name: str, make: Callable[[Path], Strategy]) -> StrategySpec:
+    def build(directory: Path, _: Layout) -> Strategy:
+        follow_users_code(name.partition(":")[0])
+        return make(directory)
+
     # These are guesses: that it takes one snapshot, and keeps two checkpoints. Planning then
     # measures how many it really keeps.
     return StrategySpec(
         name,
         "own",
-        lambda directory, _: make(directory),
+        build,
         keeps=2,
         copies=1,
         users_own=True,
