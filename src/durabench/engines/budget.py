@@ -1,9 +1,9 @@
 """How far a search may go.
 
-A search has required states, which cover every acknowledgement and flush, and optional ones. By default
-it tries all of the required states, and then optional ones for a while. A limit that the user sets holds
-for both kinds, and a search that it stops among the required states is not known to be safe. The user's
-limit on time also interrupts whatever is still under way shortly after it.
+A search has required states, which make up its bound, and optional ones. By default it finishes its
+bound, and then tries optional states for a few seconds. A limit that the user sets holds for both kinds,
+and a search that it stops within the bound is not known to be safe. The user's limit on time also
+interrupts whatever is still under way shortly after it.
 """
 
 import math
@@ -16,6 +16,9 @@ from durabench.engines.costs import Cost
 _LONGEST_DEFAULT_S = 600.0
 #: Recording may use up a short time limit, so each recording still begins this many required states.
 _FEWEST_STATES = 3
+#: A worse verdict often lies near a failure. So a default search tries so many more required states,
+#: unless they take this many times the time for optional ones.
+_STATES_AFTER_FAILURE, _SLOWEST_AFTER_FAILURE = 8, 5
 #: Work that is under way at the user's time limit gets this part of that limit again, or this long.
 _OVERRUN_SHARE, _LEAST_OVERRUN_S = 0.1, 2.0
 
@@ -96,10 +99,16 @@ class Allowance:
         #: What has been spent, and what had been when the present recording began.
         self._spent = self._before = _Spent()
         self._failed = False
+        #: How many states had been tried when the first one failed.
+        self._tried_at_failure = 0
 
     @property
     def tried(self) -> int:
         return self._spent.states
+
+    @property
+    def states_left(self) -> float:
+        return self._budget.states - self._spent.states
 
     @property
     def failed(self) -> bool:
@@ -152,32 +161,50 @@ class Allowance:
                 optional_states=last.optional_states + 1,
                 optional_s=last.optional_s + now_s - last.seconds,
             )
-        self._failed |= failed
+        if failed and not self._failed:
+            self._failed, self._tried_at_failure = True, self._spent.states
+
+    def allows_shrinking(self) -> bool:
+        """Whether the limits leave room to try a simpler state, and to record it beside a failure."""
+        ends_s = time.monotonic() - self._started_s + self._state_s
+        return self.states_left > 0 and ends_s < self._budget.seconds
+
+    def spend_on_shrinking(self, states: int) -> None:
+        """Count the time since the last state, but not against the time for optional ones."""
+        now_s = time.monotonic() - self._started_s
+        self._before = replace(
+            self._before, seconds=self._before.seconds + now_s - self._spent.seconds
+        )
+        self._spent = replace(self._spent, states=self._spent.states + states, seconds=now_s)
 
     def allows_more(self) -> bool:
         """Whether a further recording, all of whose states are optional, could have any tried."""
         self.begin_recording(Share())
         return self.allows(required=False)
 
-    def allows(self, required: bool) -> bool:
-        """Whether another state of this kind may be tried."""
+    def allows(self, required: bool, under_way: int = 0) -> bool:
+        """Whether another state of this kind may be tried, after so many that have yet to end."""
         budget, spent, before = self._budget, self._spent, self._before
         part = self._share.required if required else self._share.optional
+        states = spent.states + under_way
 
         def within(limit: float, used: float, used_before: float) -> bool:
             return used - used_before < (limit - used_before) * part
 
         if self.failed_fast:
             return False
-        if not within(budget.states, spent.states, before.states):
+        if not within(budget.states, states, before.states):
             return False
-        if required and spent.states - before.states < _FEWEST_STATES:
+        if required and states - before.states < _FEWEST_STATES:
             return True
         if required and not self._failed:
             return within(budget.seconds, spent.seconds, before.seconds)
         # A state that a pass does not need is begun only if it should end in time.
-        if not within(budget.seconds, spent.seconds + self._state_s, before.seconds):
+        needed_s = (under_way + 1) * self._state_s
+        if not within(budget.seconds, spent.seconds + needed_s, before.seconds):
             return False
-        if budget.is_default and spent.optional_states >= self._share.usual_states:
+        if budget.is_default and spent.optional_states + under_way >= self._share.usual_states:
             return False
-        return within(budget.optional_s, spent.optional_s + self._state_s, before.optional_s)
+        if required and states - self._tried_at_failure < _STATES_AFTER_FAILURE:
+            return spent.optional_s + needed_s < _SLOWEST_AFTER_FAILURE * budget.optional_s
+        return within(budget.optional_s, spent.optional_s + needed_s, before.optional_s)

@@ -31,9 +31,15 @@ class StateArchive:
     def begin_recording(self, shared_copy_bytes: int | None) -> None:
         self._shared_copy_bytes, self._copied = shared_copy_bytes, False
 
-    def keep(self, state: CrashState, verdict: Verdict) -> dict[str, JsonValue] | None:
-        """Keep the state if it is worth the space, and return the locator for its outcome."""
-        if self.failure or not (self._folder and state.keep and self._worth_keeping(verdict)):
+    def keep(
+        self, state: CrashState, verdict: Verdict, smallest: bool = False
+    ) -> dict[str, JsonValue] | None:
+        """Keep the state if it is worth the space, and return the locator for its outcome.
+
+        The ``smallest`` failure with a verdict always is, since that is the one which reports show.
+        """
+        wanted = smallest or self._worth_keeping(verdict)
+        if self.failure or not (self._folder and state.keep and wanted):
             return None
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -46,25 +46,42 @@ class Judge:
         self._checked: dict[Hashable, list[tuple[object, Judgement]]] = {}
 
     def verdict_on(self, state: CrashState) -> Judgement:
+        checked = self.recall(state)
+        if checked is None:
+            checked = self.check(state)
+            self.remember(state, checked)
+        return weighed(checked, state)
+
+    def check(self, state: CrashState) -> Judgement:
+        """Have the subject check the files, even if it has seen the same ones before."""
         if state.directory is None:
             refused = state.reason is Reason.CALL_REFUSED
             verdict = Verdict.UNSUPPORTED if refused else Verdict.LOST
             return Judgement(verdict, detail=state.trouble, reason=state.reason)
-        return _weighed(self._check(state, state.directory), state)
+        return self._subject.judge(state.directory, state.output)
 
-    def _check(self, state: CrashState, directory: Path) -> Judgement:
-        promised = self._subject.promised(state.output)
-        earlier = [] if state.digest is None else self._checked.setdefault(state.digest, [])
-        for earlier_promise, judgement in earlier:
-            if earlier_promise == promised:
-                return judgement
-        judgement = self._subject.judge(directory, state.output)
-        earlier.append((promised, judgement))
-        return judgement
+    def promise(self, state: CrashState) -> object:
+        return self._subject.promised(state.output)
+
+    def recall(self, state: CrashState) -> Judgement | None:
+        """Return an earlier check of the same files under the same promise, if there was one."""
+        if state.directory is None or state.digest not in self._checked:
+            return None
+        promised, earlier = self.promise(state), self._checked[state.digest]
+        return next((checked for promise, checked in earlier if promise == promised), None)
+
+    def remember(self, state: CrashState, checked: Judgement) -> None:
+        if state.directory is not None and state.digest is not None:
+            self._checked.setdefault(state.digest, []).append((self.promise(state), checked))
+
+    def forget(self) -> None:
+        self._checked.clear()
 
 
-def _weighed(checked: Judgement, state: CrashState) -> Judgement:
+def weighed(checked: Judgement, state: CrashState) -> Judgement:
     """Combine the check of the files with what the engine saw of the run."""
+    if state.directory is None:
+        return checked
     intact = checked.verdict is Verdict.INTACT
     noted = replace(checked, detail=f"{state.trouble}; {checked.detail}", reason=state.reason)
     match state.reason:

@@ -1,5 +1,6 @@
 """Facts about this machine, and the limits that its cgroups put on a run."""
 
+import math
 import os
 import platform
 from collections.abc import Iterable, Iterator
@@ -85,6 +86,23 @@ def cgroup_throttled_s(membership: str, mounts: list[Mount]) -> float:
             if key in _THROTTLED_UNITS_S:
                 total_s += int(value) * _THROTTLED_UNITS_S[key]
     return total_s
+
+
+def usable_cores() -> int:
+    """Return how many processes can run at once, given this one's affinity and its cgroup's quota."""
+    quotas = cgroup_quotas(text_or_empty(Path("/proc/self/cgroup")), mount_table())
+    return max(min([_cores(), *map(math.ceil, quotas)]), 1)
+
+
+def cgroup_quotas(membership: str, mounts: list[Mount]) -> Iterator[float]:
+    """Yield each limit on a process's processor time, as a number of cores."""
+    for folder in _cgroup_folders("cpu", membership, mounts):
+        quota_us, _, period_us = text_or_empty(folder / "cpu.max").partition(" ")
+        if not quota_us:
+            quota_us = text_or_empty(folder / "cpu.cfs_quota_us")
+            period_us = text_or_empty(folder / "cpu.cfs_period_us")
+        if quota_us.isdigit() and period_us.isdigit():
+            yield int(quota_us) / int(period_us)
 
 
 def _cgroup_folders(controller: str, membership: str, mounts: list[Mount]) -> Iterator[Path]:
