@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SearchResult:
-    """The states of one cell that one engine judged, at one size, in one run. It has at least one."""
+    """The states of one cell that one engine judged, in one scenario, size and run. It has at least one."""
 
     file: ResultFile
     outcomes: list[Outcome]
@@ -41,6 +41,14 @@ class SearchResult:
     @property
     def engine(self) -> EngineName:
         return self.outcomes[0].engine
+
+    @property
+    def scenario(self) -> str:
+        return self.outcomes[0].scenario
+
+    @property
+    def size_bytes(self) -> int:
+        return self.outcomes[0].size_bytes
 
     @property
     def target(self) -> Target:
@@ -72,6 +80,15 @@ class SearchResult:
     def total(self) -> int:
         untried = (max(0, t.states_total - t.states_tried) for t in self.trials.values())
         return self.tried + sum(untried)
+
+    @property
+    def bound(self) -> int:
+        """How many states a pass needs. The first release did not record that, and gives 0."""
+        return sum(trial.required_total for trial in self.trials.values())
+
+    @property
+    def tried_in_bound(self) -> int:
+        return sum(min(t.required_tried, t.required_total) for t in self.trials.values())
 
 
 class Level(StrEnum):

@@ -33,8 +33,17 @@ def gaps_of(
     for search in [search for search in cell.searches if search not in real_cuts] or real_cuts:
         by_run[search.file].append(search)
     # One run that leaves no doubt is enough, so that a later run can settle an earlier one's gaps.
-    fewest = min((list(_in_one_run(run, storage_proved)) for run in by_run.values()), key=len)
+    # Earlier releases had no scenarios, so their runs settle nothing once there is one to search.
+    runs = list(by_run.values())
+    if any(search.scenario for search in cell.searches):
+        runs = [run for run in runs if _knows_scenarios(run[0].file)] or runs
+    fewest = min((list(_in_one_run(run, storage_proved)) for run in runs), key=len)
     return list(dict.fromkeys([*fewest, *_contradicted(cell, elsewhere, targets)]))
+
+
+def _knows_scenarios(file: ResultFile) -> bool:
+    """Scenarios came in the same release as the words for a bound."""
+    return any(o.scenario for o in file.outcomes) or any(trial.bound for trial in file.trials)
 
 
 def _untested(search: SearchResult, run: list[SearchResult]) -> Iterator[Gap]:
@@ -42,6 +51,8 @@ def _untested(search: SearchResult, run: list[SearchResult]) -> Iterator[Gap]:
         if outcome.verdict.tested:
             continue
         message = outcome.detail or "No reason was recorded."
+        if search.scenario:
+            message = f"Not tested {search.scenario}. {message}"
         passed = [other.engine for other in run if other.verdict is Verdict.INTACT]
         if outcome.reason is Reason.NO_SECOND_OPINION and passed:
             yield Gap(
@@ -62,14 +73,17 @@ def _in_one_run(searches: list[SearchResult], storage_proved: bool) -> Iterator[
     if untested := [gap for search in searches for gap in _untested(search, searches)]:
         yield from untested
         return
-    stand_ins = [_stand_in(search, storage_proved) for search in searches]
-    if all(stand_ins):
-        yield from filter(None, stand_ins[:1])
+    for scenario in dict.fromkeys(search.scenario for search in searches):
+        stand_ins = [_stand_in(s, storage_proved) for s in searches if s.scenario == scenario]
+        if all(stand_ins):
+            yield from filter(None, stand_ins[:1])
+            break
     if not searches[0].file.complete:
         message = "The run was cut short, and may have had more to try here."
         yield Gap(message, search_command(searches[0]))
+    for engine in dict.fromkeys(search.engine for search in searches):
+        yield from _short_of_bound([search for search in searches if search.engine is engine])
     for search in searches:
-        yield from _short_of_bound(search)
         yield from _doubtful_passes(search)
 
 
@@ -103,15 +117,22 @@ def _stand_in(search: SearchResult, storage_proved: bool) -> Gap | None:
     return None
 
 
-def _short_of_bound(search: SearchResult) -> Iterator[Gap]:
-    required = sum(trial.required_total for trial in search.trials.values())
-    tried = sum(min(t.required_tried, t.required_total) for t in search.trials.values())
-    if tried < required:
-        yield Gap(
-            f"The {search.engine} search stopped after {tried:,} of the {required:,} states that "
-            "cover every acknowledgement and flush.",
-            search_command(search, *_EVERY_STATE),
+def _short_of_bound(searches: list[SearchResult]) -> Iterator[Gap]:
+    """Yield the gaps of one engine's searches. Those that one command would finish share a gap."""
+    by_command: dict[str, list[SearchResult]] = defaultdict(list)
+    for search in searches:
+        by_command[search_command(search, *_EVERY_STATE)].append(search)
+    for command, alike in by_command.items():
+        if not (short := [search for search in alike if search.tried_in_bound < search.bound]):
+            continue
+        tried, bound = sum(s.tried_in_bound for s in alike), sum(s.bound for s in alike)
+        message = (
+            f"The {short[0].engine} search stopped after {tried:,} of the {bound:,} states of its "
+            "bound, and a pass needs them all."
         )
+        if all(search.scenario for search in short):
+            message += f" It fell short {'; '.join(search.scenario for search in short)}."
+        yield Gap(message, command)
 
 
 def _doubtful_passes(search: SearchResult) -> Iterator[Gap]:

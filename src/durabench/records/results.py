@@ -28,6 +28,7 @@ from durabench.records.verdicts import Fault, Verdict
 _OnTarget = TypeVar("_OnTarget", Timing, Baseline, Outcome, Trial, Leak, Wanted)
 #: The status of a run that ended well, but whose file has since lost a line.
 RECORDS_MISSING = "records missing"
+_NEVER_BEGAN = "The search stopped before the first state of its bound."
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,10 +109,10 @@ class ResultFile:
 
 
 def search_key(record: Outcome | Trial) -> tuple[object, ...]:
-    """Return a key that is equal for the records of one cell under one fault by one engine."""
+    """Return a key that is equal for the records of one cell, fault, engine and scenario."""
     return (
         *(record.target, record.filesystem, record.strategy, record.format),
-        *(record.size_bytes, record.ranks, record.fault, record.engine),
+        *(record.size_bytes, record.ranks, record.fault, record.engine, record.scenario),
     )
 
 
@@ -137,7 +138,7 @@ def _with_every_target(records: Sequence[Record]) -> list[Record]:
 
 
 def _unfinished(outcomes: list[Outcome], trials: list[Trial], complete: bool) -> list[Outcome]:
-    """Return an ``untested`` outcome for each search that was interrupted or has lost records."""
+    """Return an ``untested`` outcome for each search that was interrupted, never began or lost records."""
     judged = Counter(outcome.trial for outcome in outcomes)
     closed = {trial.id for trial in trials if judged[trial.id] >= trial.states_tried}
     suspects: list[Outcome | Trial] = [trial for trial in trials if trial.id not in closed]
@@ -147,11 +148,17 @@ def _unfinished(outcomes: list[Outcome], trials: list[Trial], complete: bool) ->
         # The last search may have had more trials to come, even if it stopped between two.
         suspects += [outcome for outcome in outcomes[-1:] if outcome.fault is not Fault.NONE]
         detail = "The run ended before this search did. Run it again to the end."
+    details = {search_key(suspect): (suspect, detail) for suspect in suspects}
+    # Without an outcome, a search that tried nothing would not be missed among its cell's others.
+    with_outcomes = set(map(search_key, outcomes))
+    for trial in trials:
+        if trial.required_total and search_key(trial) not in with_outcomes:
+            details.setdefault(search_key(trial), (trial, _NEVER_BEGAN))
     return [
         Outcome(
-            **suspect.model_dump(include={*Cell.model_fields, "fault", "engine"}),
+            **suspect.model_dump(include={*Cell.model_fields, "fault", "engine", "scenario"}),
             verdict=Verdict.UNTESTED,
             detail=detail,
         )
-        for suspect in {search_key(suspect): suspect for suspect in suspects}.values()
+        for suspect, detail in details.values()
     ]

@@ -1,8 +1,8 @@
 """The one meaning of "safe". The exit status, JUnit, the pytest fixture and the report all use it.
 
 Unsafe means that some crash state was not intact. Safe means that every wanted search ran, on the
-storage that the user asked about or on something that stands for it, that it tried all of its required
-states, and that every state was intact. All else is unknown, and ``gaps`` says why.
+storage that the user asked about or on something that stands for it, that it tried every state of its
+bound, and that every state was intact. All else is unknown, and ``gaps`` says why.
 """
 
 import shlex
@@ -14,8 +14,9 @@ from durabench.records.cells import CellResult, Gap, Level, Row, grouped
 from durabench.records.gaps import gaps_of
 from durabench.records.results import ResultFile
 from durabench.records.settling import cell_command
+from durabench.records.sizes import size_argument
 from durabench.records.targets import is_remote, recovers_alike, why_not_durable
-from durabench.records.verdicts import DEFAULT_FAULTS, EngineName, Fault
+from durabench.records.verdicts import DEFAULT_FAULTS, NAMED_FAULTS, EngineName, Fault
 
 
 def assess(sources: Sequence[ResultFile]) -> "Safety":
@@ -78,8 +79,16 @@ class Safety:
         return (Level.UNKNOWN if out_of_reach else Level.SAFE).exit_status
 
     def level_of(self, row: Row) -> Level:
-        """Whether a strategy is safe on a target under every fault, asked for or not."""
-        return _worst(self.evidence(row, fault).level for fault in (Fault.NONE, *DEFAULT_FAULTS))
+        """Whether a strategy is safe on a target under all of ``faults_of`` it."""
+        levels = [self.evidence(row, fault).level for fault in self.faults_of(row)]
+        # A named fault tests the code and not the storage, so its failure counts on every target.
+        named = [other for f in NAMED_FAULTS for other in self._elsewhere(self.cell(row, f))]
+        return _worst([*levels, *(cell.level for cell in named if cell.verdict.unsafe)])
+
+    def faults_of(self, row: Row) -> list[Fault]:
+        """Return the default faults, asked for or not, and the named ones that were asked for."""
+        named = [fault for fault in NAMED_FAULTS if (row, fault) in self._cells]
+        return [Fault.NONE, *DEFAULT_FAULTS, *named]
 
     def cell(self, row: Row, fault: Fault) -> CellResult:
         """Return what was found on the row's own target. It has no searches if nothing ran."""
@@ -111,7 +120,10 @@ class Safety:
     def _missing(self, cell: CellResult, message: str) -> Gap:
         name = cell.row.target
         run = next(file.run for file in self.sources if name in file.targets)
-        return Gap(message, shlex.join(cell_command(run, self.targets[name], cell.row, cell.fault)))
+        words = cell_command(run, self.targets[name], cell.row, cell.fault)
+        if run.command == "crash" and run.bank:
+            words += ["--size", size_argument(run.bank.size_bytes)]
+        return Gap(message, shlex.join(words))
 
     def _with_other_controls(self, cell: CellResult) -> CellResult:
         """A failure with no fault is the code's doing, so it counts on every target."""

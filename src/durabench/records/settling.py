@@ -49,9 +49,23 @@ def search_command(
         return plug_command(search, directory)
     first, run = search.outcomes[0], search.file.run
     words = cell_command(run, search.target, Row.of(first), first.fault, directory, on_image)
-    if run.command != "audit":
-        words += ["--size", size_argument(first.size_bytes)]
+    if search.scenario and first.fault is Fault.NONE and "--fault" in words:
+        # Scenarios are looked for only when there is some fault to search them with.
+        del words[words.index("--fault") : words.index("--fault") + 2]
+    if run.command != "audit" and (size_bytes := _asked_size_bytes(search)):
+        words += ["--size", size_argument(size_bytes)]
     return shlex.join([*words, *flags])
+
+
+def _asked_size_bytes(search: SearchResult) -> int | None:
+    """Return the ``--size`` that leads to a search. A scenario may choose another for itself."""
+    if not search.scenario:
+        return search.size_bytes
+    run, first = search.file.run, search.outcomes[0]
+    if run.command == "crash" and run.bank:
+        return run.bank.size_bytes
+    ordinary = (o for o in search.file.outcomes if not o.scenario and o.fault is not Fault.NONE)
+    return min((o.size_bytes for o in ordinary if o.strategy == first.strategy), default=None)
 
 
 def plug_command(search: SearchResult, directory: str = "") -> str:

@@ -6,7 +6,7 @@ from durabench.records.cells import CellResult, Level, Row, SearchResult
 from durabench.records.schema import Target
 from durabench.records.sizes import format_size
 from durabench.records.verdicts import EngineName, Fault, Verdict
-from durabench.report.wording import counted, listed
+from durabench.report.wording import listed
 from durabench.snippets.recipes import RECIPES
 
 FAULT_NAMES = {
@@ -80,8 +80,11 @@ def methods_and_sizes(*searches: SearchResult) -> str:
 
 def _with_sizes(labelled: list[tuple[str, SearchResult]]) -> str:
     sizes_by_label: dict[str, set[int]] = defaultdict(set)
+    ordinary = {label for label, search in labelled if not search.scenario}
     for label, search in labelled:
-        sizes_by_label[_with_filesystem(label, search)].add(search.outcomes[0].size_bytes)
+        # A scenario chooses its own size, which says little about the rest of the search.
+        if not search.scenario or label not in ordinary:
+            sizes_by_label[_with_filesystem(label, search)].add(search.size_bytes)
     # An audited program has no bank, so its size is recorded as zero.
     return ", ".join(
         f"{label} at {_size_range(sorted(sizes))}" if any(sizes) else label
@@ -92,18 +95,6 @@ def _with_sizes(labelled: list[tuple[str, SearchResult]]) -> str:
 def _size_range(sizes_bytes: list[int]) -> str:
     names = list(map(format_size, sizes_bytes))
     return listed(names) if len(names) <= _MOST_SIZES_LISTED else f"{names[0]} to {names[-1]}"
-
-
-def coverage(search: SearchResult) -> str:
-    """Say what a search rests on, and how much of it was tried."""
-    if not search.tried:
-        return engines_and_sizes(search)
-    states = counted(search.total, "state")
-    if search.tried < search.total:
-        states = f"{search.tried:,} of {states}"
-    elif search.total > 1 and search.verdict.tested:
-        states = f"all {states}"
-    return f"{engines_and_sizes(search)}, tried {states}"
 
 
 def verdict_words(cell: CellResult) -> str:

@@ -76,7 +76,7 @@ def _why_none_is_safe(group: TimingGroup, results: Results) -> str:
         return f"Every strategy timed here can lose data. Try --strategy {safer}."
     if not all(file.complete for file in results.sources if group.target in file.targets):
         return "The run was cut short, so no strategy is known to be safe."
-    return "No strategy was shown to be safe under all three faults: see what was not tested."
+    return "No strategy was shown to be safe under every fault: see what was not tested."
 
 
 def _fastest(

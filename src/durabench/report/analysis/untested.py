@@ -4,16 +4,16 @@ from collections import defaultdict
 
 from durabench.records.cells import CellResult, Level, Row, SearchResult
 from durabench.records.safety import Safety
-from durabench.records.verdicts import DEFAULT_FAULTS, EngineName, Fault, Reason
+from durabench.records.verdicts import EngineName, Fault, Reason
 
 _MOST_GAPS_PER_CELL = 2
 
 
 def rows_by_gap(safety: Safety, timed_rows: list[Row]) -> dict[tuple[Fault, str], list[Row]]:
-    """Return the rows that share each fault and gap message, including faults never asked for."""
+    """Return the rows that share each fault and gap message, including default faults never run."""
     rows: dict[tuple[Fault, str], list[Row]] = defaultdict(list)
     for row in dict.fromkeys([*timed_rows, *safety.rows]):
-        for fault in (Fault.NONE, *DEFAULT_FAULTS):
+        for fault in safety.faults_of(row):
             cell = safety.evidence(row, fault)
             if _worth_mentioning(cell, safety, timed=row in timed_rows):
                 for gap in cell.gaps[:_MOST_GAPS_PER_CELL]:

@@ -5,6 +5,7 @@ from statistics import median, quantiles
 
 from durabench.records.schema import Note
 from durabench.records.sizes import GIB, MIB
+from durabench.report.analysis.leaks import leak_warnings
 from durabench.report.analysis.load_summary import LoadSummary
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup, timing_groups
 from durabench.report.labels import row_name
@@ -21,8 +22,10 @@ _MOST_STRATEGIES_NAMED = 3
 
 
 def recorded_warnings(results: Results) -> list[Note]:
-    """Return the notes that the runs themselves wrote."""
-    return list(dict.fromkeys(note for file in results.sources for note in file.notes))
+    """Return the notes that the runs themselves wrote, and a warning for each leak that they found."""
+    notes = [note for file in results.sources for note in file.notes]
+    notes += leak_warnings(leak for file in results.sources for leak in file.leaks)
+    return list(dict.fromkeys(notes))
 
 
 def all_warnings(results: Results) -> list[Note]:

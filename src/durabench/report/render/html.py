@@ -8,6 +8,7 @@ import jinja2
 
 from durabench.records.cells import CellResult
 from durabench.records.safety import Safety
+from durabench.report.analysis.coverage import search_groups
 from durabench.report.analysis.failures import Failure, failures
 from durabench.report.analysis.goodput import DEFAULT_JOB, TrainingJob
 from durabench.report.analysis.warnings import all_warnings
@@ -15,7 +16,6 @@ from durabench.report.blocks import Bullets, Code, Line, Table
 from durabench.report.labels import (
     FAULT_NAMES,
     cell_title,
-    coverage,
     row_name,
     target_title,
     verdict_words,
@@ -23,6 +23,7 @@ from durabench.report.labels import (
 from durabench.report.load.results import Results
 from durabench.report.render.plots.galleries import strategy_galleries, trend_galleries
 from durabench.report.sections.answers import answers
+from durabench.report.sections.coverage import coverage_words, searched_section
 from durabench.report.sections.failures import failure_facts, failure_headline, replay_command
 from durabench.report.sections.recovery import ENGINES_LEGEND
 from durabench.report.sections.safety import conclusion_lines
@@ -35,7 +36,7 @@ from durabench.report.wording import printable
 _FLAG = re.compile(r"(?<!\S)(--[a-z][a-z-]*)")
 #: The functions that the templates call.
 _HELPERS = (
-    *(cell_title, coverage, row_name, target_title, verdict_words),
+    *(cell_title, coverage_words, search_groups, row_name, target_title, verdict_words),
     *(failure_facts, failure_headline, replay_command, timeline),
 )
 
@@ -68,6 +69,7 @@ def html_page(results: Results, job: TrainingJob = DEFAULT_JOB) -> str:
             timings=timing_section(results),
             safety=results.safety,
             grid_rows=_grid_rows(results.safety),
+            searched=searched_section(results.safety),
             trend_galleries=trend_galleries(results),
             setup=setup_section(results),
         )

@@ -9,11 +9,14 @@ from pathlib import PurePosixPath
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from durabench.records.cells import CellResult, Level
-from durabench.records.schema import Target
+from durabench.records.cells import CellResult, Level, Row
+from durabench.records.schema import Note, Target
+from durabench.report.analysis.coverage import search_groups
 from durabench.report.analysis.failures import Failure, failures
-from durabench.report.labels import coverage, row_name
+from durabench.report.analysis.leaks import leak_warnings
+from durabench.report.labels import row_name
 from durabench.report.load.results import Results
+from durabench.report.sections.coverage import group_lines
 from durabench.report.sections.failures import failure_facts, failure_headline, replay_command
 from durabench.report.sections.safety import SAVER_ALONE, judges_saver_alone
 from durabench.report.sections.warnings import incomplete_run_lines
@@ -36,7 +39,9 @@ def junit_xml(results: Results) -> str:
         name = stable_names[cell.row.target]
         if name not in suites:
             suites[name] = SubElement(root, "testsuite", name=printable(name))
-        suites[name].append(_case(cell, name, judges_saver_alone(safety.targets)))
+        leaks = (leak for file in results.sources for leak in file.leaks)
+        warnings = leak_warnings(leak for leak in leaks if Row.of(leak) == cell.row)
+        suites[name].append(_case(cell, name, judges_saver_alone(safety.targets), warnings))
     run_errors = [line.text for line in incomplete_run_lines(results)]
     if not (run_errors or safety.cells):
         run_errors = ["No crash state was judged."]
@@ -81,7 +86,7 @@ def _without_path(target: Target) -> str:
     return last_part(target.name) if target.asked else "scratch"
 
 
-def _case(cell: CellResult, target_name: str, saver_alone: bool) -> Element:
+def _case(cell: CellResult, target_name: str, saver_alone: bool, warnings: list[Note]) -> Element:
     classname = printable(f"{row_name(cell.row)} on {target_name}")
     case = Element("testcase", classname=classname, name=cell.fault.value)
     if cell.level is Level.UNSAFE:
@@ -93,9 +98,10 @@ def _case(cell: CellResult, target_name: str, saver_alone: bool) -> Element:
         message = printable(f"unknown: {cell.gaps[0].message}")
         element = SubElement(case, "error", type=Level.UNKNOWN.value, message=message)
         element.text = "\n\n".join(_lines(gap.message, gap.command) for gap in cell.gaps)
-    searches = (f"{search.verdict}: {coverage(search)}" for search in cell.searches)
+    searches = (line for group in search_groups(cell) for line in group_lines(group))
     place = SAVER_ALONE if saver_alone else f"Target: {cell.row.target}"
-    SubElement(case, "system-out").text = _lines(*searches, place)
+    warned = (f"Warning: {note.message} {note.remedy}" for note in warnings)
+    SubElement(case, "system-out").text = _lines(*searches, place, *warned)
     return case
 
 

@@ -8,6 +8,7 @@ from durabench.report.analysis.warnings import all_warnings
 from durabench.report.blocks import Block, Bullets, Code, Line, Section, Table, TableEntry
 from durabench.report.load.results import Results
 from durabench.report.sections.answers import answers
+from durabench.report.sections.coverage import searched_section
 from durabench.report.sections.failures import failure_section
 from durabench.report.sections.recovery import short_grid
 from durabench.report.sections.safety import conclusion_lines, unknown_section
@@ -29,6 +30,7 @@ def markdown_page(results: Results, job: TrainingJob = DEFAULT_JOB) -> str:
         *warnings_section(all_warnings(results)),
         *timing_section(results),
         *short_grid(results.safety),
+        *searched_section(results.safety, with_counts=True),
         *failure_section(results.safety),
         *unknown_section(results.safety),
         *setup_section(results),

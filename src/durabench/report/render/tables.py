@@ -51,8 +51,12 @@ def timings_table(results: Results) -> pd.DataFrame:
 
 def outcomes_table(results: Results) -> pd.DataFrame:
     """Return a row for each crash state."""
-    rows = [_fields(file, o, _OUTCOME_COLUMNS) for file in results.sources for o in file.outcomes]
-    return _frame(rows, [*_OUTCOME_COLUMNS, *_ORIGIN_COLUMNS])
+    rows = [
+        [*_fields(file, outcome, _OUTCOME_COLUMNS), _as_utf8(outcome.scenario), outcome.smallest]
+        for file in results.sources
+        for outcome in file.outcomes
+    ]
+    return _frame(rows, [*_OUTCOME_COLUMNS, *_ORIGIN_COLUMNS, "scenario", "smallest"])
 
 
 def _fields(file: ResultFile, record: Timing | Outcome, names: tuple[str, ...]) -> list[Any]:

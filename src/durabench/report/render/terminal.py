@@ -16,6 +16,7 @@ from durabench.report.analysis.warnings import all_warnings, recorded_warnings
 from durabench.report.blocks import Block, Bullets, Code, Line, Section, Table, TableEntry, Tone
 from durabench.report.load.results import Results
 from durabench.report.sections.answers import answers
+from durabench.report.sections.coverage import searched_section
 from durabench.report.sections.failures import failure_section
 from durabench.report.sections.recovery import full_grid, short_grid
 from durabench.report.sections.safety import conclusion_section, unknown_section
@@ -36,6 +37,7 @@ def summary(results: Results, job: TrainingJob = DEFAULT_JOB) -> RenderableType:
         *_long_code_last(answers(results, job)),
         *timing_section(results, wide=False),
         *short_grid(results.safety),
+        *searched_section(results.safety, with_counts=True),
         *unknown_section(results.safety),
         *warnings_section(all_warnings(results)),
     ]
@@ -60,6 +62,7 @@ def recovery_summary(results: Results) -> RenderableType:
     safety = results.safety
     sections = [
         *full_grid(safety),
+        *searched_section(safety),
         *failure_section(safety),
         *unknown_section(safety),
         *warnings_section(recorded_warnings(results)),

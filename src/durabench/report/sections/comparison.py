@@ -5,6 +5,7 @@ from collections import defaultdict
 from durabench.records.cells import CellResult
 from durabench.report.analysis.checks import RegressionCheck
 from durabench.report.analysis.comparison import Comparison, TargetPair
+from durabench.report.analysis.coverage import search_groups
 from durabench.report.analysis.fair_times import taken_in_turns
 from durabench.report.analysis.intervals import CONFIDENCE, FEWEST_ROUNDS, Ranking
 from durabench.report.analysis.load_summary import LoadSummary
@@ -136,9 +137,9 @@ def _verdicts(comparison: Comparison) -> list[Block]:
 
 def _verdict(cell: CellResult) -> TableEntry:
     notes = [engines_and_sizes(*cell.deciding)]
-    for search in cell.searches:
-        if search.verdict is not cell.verdict:
-            notes.append(f"{search.verdict}: {engines_and_sizes(search)}")
+    for group in search_groups(cell):
+        if group.verdict is not cell.verdict:
+            notes.append(f"{group.verdict}: {engines_and_sizes(*group.searches)}")
     return TableEntry(verdict_words(cell), Tone(cell.level), "; ".join(notes))
 
 

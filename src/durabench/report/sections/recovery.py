@@ -6,6 +6,7 @@ from dataclasses import replace
 from durabench.records.cells import CellResult, Row
 from durabench.records.safety import Safety
 from durabench.records.verdicts import Fault
+from durabench.report.analysis.coverage import Coverage, search_groups
 from durabench.report.blocks import Block, Line, Section, Table, TableEntry, TableRow, Tone
 from durabench.report.labels import (
     FAULT_NAMES,
@@ -14,6 +15,7 @@ from durabench.report.labels import (
     target_title,
     verdict_words,
 )
+from durabench.report.sections.coverage import count_entries, count_headers, counts_legend
 from durabench.report.wording import MISSING
 
 ENGINES_LEGEND = (
@@ -46,26 +48,28 @@ def short_grid(safety: Safety) -> list[Section]:
 
 
 def full_grid(safety: Safety) -> list[Section]:
-    """Show a line for each search, with the number of states that it tried."""
-    headers = ["Strategy", "Fault", "Verdict", "Engine", "States"]
+    """Show a line for each fault and engine, with how much of its bound was tried."""
+    searches = [search for cell in safety.cells for search in cell.searches]
+    counts = count_headers(Coverage.of(searches))
+    headers = ["Strategy", "Fault", "Verdict", "Engine", *counts]
+    numbers = range(len(headers) - len(counts), len(headers))
     tables: list[Block] = []
     for title, rows, faults in _by_target(safety):
         lines = [line for row in rows for line in _search_lines(safety, row, faults)]
-        tables.append(
-            Table(headers, lines, caption=title, number_columns=[headers.index("States")])
-        )
-    return [Section("Recovery", [*tables, Line(ENGINES_LEGEND, aside=True)])] if tables else []
+        lines = [line[: len(headers)] for line in lines]
+        tables.append(Table(headers, lines, caption=title, number_columns=numbers))
+    legend = [Line(text, aside=True) for text in (counts_legend(counts), ENGINES_LEGEND) if text]
+    return [Section("Recovery", [*tables, *legend])] if tables else []
 
 
 def _search_lines(safety: Safety, row: Row, faults: list[Fault]) -> Iterator[TableRow]:
     name = row_name(row)
     for fault in faults:
         cell = safety.cell(row, fault)
-        for search in cell.searches:
-            alone = replace(cell, searches=[search])
+        for group in search_groups(cell):
+            alone = replace(cell, searches=group.searches)
             verdict = TableEntry(verdict_words(alone), Tone(alone.level))
-            states = f"{search.tried:,} of {search.total:,}" if search.total else MISSING
-            yield [name, fault, verdict, engines_and_sizes(search), states]
+            yield [name, fault, verdict, engines_and_sizes(*group.searches), *count_entries(group)]
             name = ""  # Only the row's first line names it.
 
 

@@ -6,11 +6,12 @@ from durabench.records.cells import Level
 from durabench.records.safety import Safety
 from durabench.records.schema import Target
 from durabench.records.verdicts import DEFAULT_FAULTS, Fault
+from durabench.report.analysis.coverage import Coverage
 from durabench.report.analysis.timings import timing_groups
 from durabench.report.blocks import Block, Code, Line, Section, Tone, sections_of
 from durabench.report.labels import cell_title
 from durabench.report.load.results import Results
-from durabench.report.wording import clipped, listed
+from durabench.report.wording import clipped, counted, listed
 
 _MOST_GAPS_PER_CELL = 3
 _MOST_MESSAGE_CHARACTERS = 600
@@ -59,8 +60,10 @@ def judges_saver_alone(targets: Mapping[str, Target]) -> bool:
 
 
 def _conclusion_line(safety: Safety) -> Line:
-    level = safety.level
-    return Line(_conclusion(safety), f"{level.capitalize()}.", Tone(level))
+    level, text = safety.level, _conclusion(safety)
+    if any(file.leaks for file in safety.sources):
+        text += " There is also a leak: see the warnings."
+    return Line(text, f"{level.capitalize()}.", Tone(level))
 
 
 def _conclusion(safety: Safety) -> str:
@@ -76,6 +79,9 @@ def _conclusion(safety: Safety) -> str:
     untried = [fault for fault in DEFAULT_FAULTS if fault not in faults and not audited]
     under = f"under {listed(faults)}" if faults else "with no fault"
     text = f"Every state was intact {under}."
+    searches = [s for cell in safety.cells if cell.fault in faults for s in cell.searches]
+    if searches and all(search.bound for search in searches):
+        text += f" Each search finished its bound: {counted(Coverage.of(searches).bound, 'state')} in all."
     cut = [cell.row.target for cell in safety.cells if cell.fault is Fault.POWER_CUT]
     if cut and (
         others := [name for name, t in safety.targets.items() if t.asked and name not in cut]

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
+from durabench.records.cells import SearchResult
 from durabench.records.verdicts import EngineName, Fault
+from durabench.report.analysis.coverage import Coverage
 from durabench.report.analysis.timings import timed_strategies, timing_groups
 from durabench.report.analysis.untested import (
     engines_standing_in_for_a_drive,
@@ -69,13 +71,20 @@ def _limits_of_searches(results: Results) -> Iterator[str]:
         how = " or ".join(words for e, words in _HOW_CUTS_WERE_MADE.items() if e in engines)
         yield f"Whether a drive honours flushes: power cuts were {how}. See `durabench plug`."
     searches = [search for cell in safety.cells for search in cell.searches]
-    tried, total = sum(s.tried for s in searches), sum(s.total for s in searches)
-    if tried < total:
-        yield f"{total - tried:,} of {counted(total, 'crash state')}: the searches were sampled."
+    yield from _untried_states(searches)
     timed_bytes = max((group.size_bytes for group in timing_groups(results)), default=0)
-    cut_bytes = max((s.outcomes[0].size_bytes for s in power_cut_searches(safety)), default=None)
+    cut_bytes = max((search.size_bytes for search in power_cut_searches(safety)), default=None)
     if cut_bytes is not None and cut_bytes < timed_bytes:
         yield f"Power cuts at full size: the largest was at {size(cut_bytes)}. See --crash-size."
+
+
+def _untried_states(searches: list[SearchResult]) -> Iterator[str]:
+    sampled = Coverage.of(search for search in searches if not search.bound)
+    if untried := sampled.planned - sampled.tried:
+        yield f"{untried:,} of {counted(sampled.planned, 'crash state')}: the searches were sampled."
+    finished = Coverage.of(s for s in searches if s.bound and s.tried_in_bound == s.bound)
+    if untried := finished.planned - finished.tried:
+        yield f"{counted(untried, 'crash state')} beyond the searches' bounds. See --budget."
 
 
 def _limits_of_workload(results: Results) -> Iterator[str]:

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 from durabench.records.cells import Row, SearchResult
 from durabench.records.safety import Safety
-from durabench.records.verdicts import DEFAULT_FAULTS
+from durabench.records.verdicts import Fault
+from durabench.report.analysis.coverage import Coverage
 from durabench.report.analysis.intervals import Ranking
 from durabench.report.analysis.recommendations import FastestStrategy, Recommendation
 from durabench.report.analysis.storage_rankings import storage_rankings
@@ -62,13 +63,18 @@ def _evidence(rows: list[Row], safety: Safety) -> str:
     """Say how many crash states the recommended rows passed, and how they were made."""
     searches: set[SearchResult] = set()
     engines = []
-    for fault in DEFAULT_FAULTS:
+    for fault in dict.fromkeys(fault for row in rows for fault in safety.faults_of(row)):
+        if fault is Fault.NONE:
+            continue
         of_fault = [search for row in rows for search in safety.evidence(row, fault).searches]
         searches.update(of_fault)
         engines.append(f"{fault}: {methods_and_sizes(*of_fault)}")
-    tried, total = sum(s.tried for s in searches), sum(s.total for s in searches)
-    of_total = f", of {total:,}" if total > tried else ""
-    return f"Intact in all {tried:,} crash states tried{of_total} ({'; '.join(engines)})."
+    coverage = Coverage.of(searches)
+    if all(search.bound for search in searches):
+        extent = ", which cover every search's bound"
+    else:
+        extent = f", of {coverage.planned:,}" if coverage.planned > coverage.tried else ""
+    return f"Intact in all {coverage.tried:,} crash states tried{extent} ({'; '.join(engines)})."
 
 
 def _why_none(recommendations: list[Recommendation]) -> list[Line]:
