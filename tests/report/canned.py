@@ -129,6 +129,20 @@ def search(strategy, fault, verdicts, engine=None, target=DISK, total=None, **ch
     return [*outcomes, Trial(**fields, id=trial, events=OVERWRITING, **counts)]
 
 
+BOUND = "before each flush and rename"
+
+
+def bounded(strategy, fault, verdicts, bound=None, same=0, scenario="", **changes):
+    """Return a search that states its bound, which by default is the states that it tried."""
+    *outcomes, trial = search(strategy, fault, verdicts, scenario=scenario, **changes)
+    bound = bound or len(verdicts)
+    name = f"{trial.id}{scenario}"
+    facts = {"required_total": bound, "required_tried": min(bound, len(verdicts))}
+    facts |= {"id": name, "bound": BOUND, "states_same": same, "scenario": scenario}
+    outcomes = [o.model_copy(update={"trial": o.trial and name}) for o in outcomes]
+    return [*outcomes, trial.model_copy(update=facts)]
+
+
 def control(strategy, verdict="intact", target=DISK, **changes):
     fields = cell(strategy, target, size_bytes=MIB) | changes
     return [Outcome(**fields, fault="none", engine="live", verdict=verdict)]

@@ -16,7 +16,7 @@ from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
 from durabench.records.result_reader import read_result
 from durabench.records.result_writer import recordings_of
-from durabench.records.schema import Outcome
+from durabench.records.schema import Event, Outcome, Record, Trial
 from durabench.records.sizes import KIB, format_size
 from durabench.records.verdicts import Verdict
 from durabench.system.scratch.folders import clear_leftovers, remove_tree, scratch_folder
@@ -33,10 +33,13 @@ class Replay:
     operations: list[str]
     #: Each name under the directory, and what it is.
     files: list[tuple[str, str]]
+    #: The events of its whole trial, which say what line of the user's code made each call.
+    events: list[Event]
 
 
 def replay(path: Path, state_id: str, keep: Path | None = None) -> Replay:
-    outcome = _find(path, state_id)
+    records = read_result(path)
+    outcome = _find(records, path, state_id)
     if keep and os.path.lexists(keep) and not (keep.is_dir() and not any(keep.iterdir())):
         raise BadInputError(f"{keep} already exists. Give --keep a new or empty directory.")
     engine = ENGINES[outcome.engine]
@@ -50,11 +53,13 @@ def replay(path: Path, state_id: str, keep: Path | None = None) -> Replay:
         files = [(str(entry.relative_to(state.directory)), _describe(entry)) for entry in entries]
         if keep:
             _keep(entries, state.directory, keep)
-    return Replay(outcome, state.operations, files)
+    trials = (record for record in records if isinstance(record, Trial))
+    events = next((trial.events for trial in trials if trial.id == outcome.trial), [])
+    return Replay(outcome, state.operations, files, events)
 
 
-def _find(path: Path, state_id: str) -> Outcome:
-    outcomes = [record for record in read_result(path) if isinstance(record, Outcome)]
+def _find(records: list[Record], path: Path, state_id: str) -> Outcome:
+    outcomes = [record for record in records if isinstance(record, Outcome)]
     found = next((outcome for outcome in outcomes if outcome.id == state_id.strip()), None)
     if found and found.replay is not None and found.engine in ENGINES:
         return found

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from durabench.records.cells import CellResult, Level, Row, SearchResult
-from durabench.records.schema import Target
+from durabench.records.schema import SourceLine, Target
 from durabench.records.sizes import format_size
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.wording import listed
@@ -25,7 +25,7 @@ _METHODS = {
     EngineName.MODEL: "simulated",
     EngineName.PLUG: "pulled plug",
 }
-_MOST_SIZES_LISTED = 2
+_MOST_SIZES_LISTED = _MOST_CALLERS_NAMED = 2
 
 
 def strategy_name(row: Row) -> str:
@@ -60,6 +60,20 @@ def target_title(name: str, target: Target) -> str:
 def cell_title(cell: CellResult) -> str:
     fault = "no fault" if cell.fault is Fault.NONE else cell.fault
     return f"{row_name(cell.row)} on {cell.row.target}, {fault}"
+
+
+def line_name(source: SourceLine) -> str:
+    return f"{source.file}:{source.line}"
+
+
+def line_and_text(source: SourceLine) -> str:
+    return f"{line_name(source)} `{source.text}`" if source.text else line_name(source)
+
+
+def line_with_callers(source: SourceLine) -> str:
+    """Name a line and those that led to it, since one inside a small helper says little."""
+    lines = (source, *source.callers[:_MOST_CALLERS_NAMED])
+    return ", from ".join(map(line_and_text, lines))
 
 
 def _with_filesystem(label: str, search: SearchResult) -> str:

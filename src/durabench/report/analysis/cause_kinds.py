@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from durabench.records.schema import Event
+
 
 class CauseKind(Enum):
     """One well-known mistake. Of a search's states, the report shows one with the earliest kind here."""
@@ -40,3 +42,5 @@ class Cause:
     fix: str
     #: The other mistakes that fit the state as well. The paths and both texts cover them too.
     other_kinds: tuple[CauseKind, ...] = ()
+    #: The call that shows the mistake, if the kind and the paths do not tell which it is.
+    call: Event | None = None

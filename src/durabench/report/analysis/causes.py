@@ -14,6 +14,7 @@ from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 from durabench.report.analysis import data_causes, name_causes
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.crash_evidence import CrashEvidence
+from durabench.report.analysis.event_index import failed_call
 from durabench.report.analysis.file_roles import FileRoles, file_roles
 from durabench.report.analysis.unflushed import unflushed_after
 
@@ -86,6 +87,7 @@ def _all_of(causes: list[Cause]) -> Cause | None:
         " ".join(["More than one mistake fits.", *(cause.explanation for cause in causes)]),
         " ".join(dict.fromkeys(cause.fix for cause in causes)),
         tuple(cause.kind for cause in causes[1:]),
+        causes[0].call,
     )
 
 
@@ -145,14 +147,14 @@ def _sorted_as_text(outcome: Outcome, events: Sequence[Event]) -> Cause | None:
 
 def _hidden_error(outcome: Outcome, events: Sequence[Event]) -> Cause:
     """Name no file, because the outcome already says which call failed."""
-    calls = [e for e in events if e.action and e.position <= (outcome.position or 0)]
-    failed_action = calls[-1].action if calls else None
+    call = failed_call(outcome, events)
     return Cause(
         CauseKind.HIDES_ERROR,
         (),
         "The save hid the error and reported success.",
         "Let the error reach the caller, and keep the old checkpoint until the new one is whole."
-        + _ADVICE_BY_FAILED_ACTION.get(failed_action, ""),
+        + _ADVICE_BY_FAILED_ACTION.get(call.action if call else None, ""),
+        call=call,
     )
 
 

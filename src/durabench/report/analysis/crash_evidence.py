@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Sequence
 from functools import cached_property
 
-from durabench.records.schema import Event, Outcome, Target
+from durabench.records.schema import Action, Event, Outcome, Target
 from durabench.records.verdicts import EngineName, Fault, Verdict
-from durabench.report.analysis.event_index import EventIndex
+from durabench.report.analysis.event_index import EventIndex, failed_call
 from durabench.report.analysis.file_roles import NOTHING_WHOLE, FileRoles
+from durabench.report.analysis.history import last_touch
 from durabench.report.analysis.state_damage import damage_of
 from durabench.report.analysis.unflushed import (
     CALLS_THAT_COPY,
@@ -21,6 +22,7 @@ from durabench.report.analysis.unflushed import (
     shows_saves,
     unflushed_after,
     with_parents,
+    without_reads,
 )
 
 _ACTIONS_THAT_BUILD = ("open", "write", "resize", "rename", "link", "mkdir")
@@ -51,10 +53,12 @@ class CrashEvidence:
             outcome.engine is EngineName.BLOCK and target.journal is False
         )
         self.saves_known = shows_saves(events)
-        self._events, self._others = events, others
+        self._events, self._others = without_reads(events), others
         count = EventIndex(events).events_before(outcome)
-        self._before, self._after = events[:count], events[count:]
+        self._before, self._after = without_reads(events[:count]), without_reads(events[count:])
         self.last_call = next((e for e in reversed(self._before) if e.kind == "call"), None)
+        #: The last call is the one that was made to fail. A failed read is not among the events here.
+        self._last_call_failed = self.last_call is failed_call(outcome, events)
         self.at_fault = unflushed_after(self._effective_events(), self.saves_known)
         #: The state at the end of the trial, had there been no fault.
         self.at_end = unflushed_after([e for e in events if e.kind != "commit"], self.saves_known)
@@ -70,7 +74,7 @@ class CrashEvidence:
 
     def _had_no_effect(self, last: Event) -> bool:
         if self.outcome.fault is Fault.IO_ERROR:
-            return last.action in ("flush", "rename")  # This is the call that was made to fail.
+            return self._last_call_failed and last.action not in ("write", "resize")
         # The block engine marks a flush or a commit as it starts.
         unfinished = last.action == "flush" or last.kind == "commit"
         return unfinished and self.outcome.engine is EngineName.BLOCK
@@ -97,7 +101,7 @@ class CrashEvidence:
         if self.unfinished_save is None:
             return []
         rest = list(itertools.takewhile(lambda event: event.kind != "ack", self._after))
-        if self.outcome.fault is Fault.IO_ERROR and self.last_call:
+        if self._last_call_failed and self.last_call:
             rest.insert(0, self.last_call)
         return [event for event in rest if event.kind == "call" and event.paths]
 
@@ -128,6 +132,11 @@ class CrashEvidence:
     def may_be_read(self, path: str) -> bool:
         """Return whether the file's contents can matter to the loader."""
         return path not in self.roles.side_files and not self.is_set_aside(path)
+
+    def last_call_on(self, path: str, *actions: Action) -> Event | None:
+        """Return the last call of these kinds that came before the fault."""
+        touch = last_touch(path, self._before, *actions)
+        return touch.event if touch else None
 
     def calls_in_save_after(self, position: int) -> list[Event]:
         """Return the calls that followed a position in the same save, had there been no fault."""
@@ -196,7 +205,7 @@ class CrashEvidence:
         call = self.last_call
         if call and self.unfinished_save and not self.power_cut:
             # A kill may have torn the last write. A failed flush or close loses what was unflushed.
-            failed = ("flush", "close") if self.outcome.fault is Fault.IO_ERROR else ()
+            failed = ("flush", "close") if self._last_call_failed else ()
             file = self.at_fault.files.get(call.paths[0]) if call.paths else None
             if file and file.unflushed and call.action in ("write", *failed):
                 paths.add(call.paths[0])

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from durabench.records.schema import Event, Outcome
+from durabench.records.verdicts import Fault
 
 
 class EventIndex:
@@ -13,9 +14,8 @@ class EventIndex:
     def __init__(self, events: Sequence[Event]) -> None:
         # The running maximum keeps the positions sorted, even if the events' own are not.
         self._positions = list(itertools.accumulate((event.position for event in events), max))
-        self._events_through_ack = {
-            event.step: count for count, event in enumerate(events, 1) if event.kind == "ack"
-        }
+        #: For each acknowledgement, the number of events up to and including it, and its step.
+        self._acks = [(n, event.step) for n, event in enumerate(events, 1) if event.kind == "ack"]
 
     def events_before(self, outcome: Outcome) -> int:
         """Return the number of events that came before a crash state.
@@ -27,13 +27,21 @@ class EventIndex:
         """
         if outcome.position is None:
             return 0
-        count = bisect.bisect_right(self._positions, outcome.position)
-        if outcome.acked_step is None:
+        count, step = bisect.bisect_right(self._positions, outcome.position), outcome.acked_step
+        if step is None:
             return count
-        if through_next_ack := self._through_ack_of(outcome.acked_step + 1):
-            count = min(count, through_next_ack - 1)
-        return max(count, self._through_ack_of(outcome.acked_step))
+        # A step may be saved twice. The last of its acknowledgements that had come is then meant.
+        own = [through for through, acked in self._acks if acked == step]
+        through_own = max((through for through in own if through <= count), default=min(own or [0]))
+        later = [through for through, _ in self._acks if through > through_own]
+        if later and (own or step < (self._acks[0][1] or 0)):
+            count = min(count, later[0] - 1)
+        return max(count, through_own)
 
-    def _through_ack_of(self, step: int) -> int:
-        """Count the events up to and including a step's acknowledgement, or return 0 if it has none."""
-        return self._events_through_ack.get(step, 0)
+
+def failed_call(outcome: Outcome, events: Sequence[Event]) -> Event | None:
+    """Return the call that was made to fail, if the fault was an I/O error."""
+    if outcome.fault is not Fault.IO_ERROR:
+        return None
+    calls = (event for event in reversed(events) if event.kind == "call")
+    return next((call for call in calls if call.position <= (outcome.position or 0)), None)

@@ -1,12 +1,16 @@
 """Picks the crash states that best show each way in which a cell failed."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from durabench.records.cells import CellResult, Row, SearchResult
-from durabench.records.schema import Outcome, Trial
+from durabench.records.schema import Event, Outcome, Trial
 from durabench.records.verdicts import EngineName, Verdict
+from durabench.report.analysis.additions import Addition, additions, blamed_call
 from durabench.report.analysis.cause_kinds import Cause
 from durabench.report.analysis.causes import likely_cause
+from durabench.report.analysis.coverage import SearchGroup, search_groups
+from durabench.report.analysis.event_index import EventIndex, failed_call
 from durabench.report.analysis.file_roles import FileRoles, file_roles
 
 #: Finding a cause means reading a whole trial, so it is tried for about this many states of a search.
@@ -25,6 +29,26 @@ class Failure:
     def trial(self) -> Trial | None:
         return self.search.trials.get(self.outcome.trial)
 
+    @cached_property
+    def _events(self) -> tuple[list[Event], int]:
+        """The trial's events, and how many of them came before the fault."""
+        events = self.trial.events if self.trial else []
+        return events, EventIndex(events).events_before(self.outcome)
+
+    @property
+    def blamed_call(self) -> Event | None:
+        """The call that shows the cause."""
+        events, before_fault = self._events
+        return blamed_call(self.cause, events[:before_fault]) if self.cause else None
+
+    @property
+    def failed_call(self) -> Event | None:
+        return failed_call(self.outcome, self._events[0])
+
+    @cached_property
+    def additions(self) -> list[Addition]:
+        return additions(self.cause, *self._events) if self.cause else []
+
     @property
     def modelled(self) -> bool:
         """Whether the model found it, so that it may happen but was not seen to."""
@@ -38,17 +62,17 @@ class Failure:
 
 
 def failures(cell: CellResult) -> list[Failure]:
-    """Return a failure for each unsafe verdict of each search.
+    """Return a failure for each unsafe verdict of each engine's searches.
 
     The worst verdict comes first. For one verdict, what did happen comes before what the model found.
     """
-    searches = sorted(cell.searches, key=lambda search: search.engine is EngineName.MODEL)
+    groups = sorted(search_groups(cell), key=lambda g: g.searches[0].engine is EngineName.MODEL)
     return [
-        _example(search, verdict)
+        _best_example(group, verdict)
         for verdict in Verdict
         if verdict.unsafe
-        for search in searches
-        if search.counts[verdict]
+        for group in groups
+        if any(search.counts[verdict] for search in group.searches)
     ]
 
 
@@ -69,26 +93,33 @@ def chief_failures(cell: CellResult) -> list[Failure]:
     return found[:1]
 
 
+def _best_example(group: SearchGroup, verdict: Verdict) -> Failure:
+    """Prefer a failure in an ordinary save, as any scenario is likely to show the same mistake."""
+    return _example(next(search for search in group.searches if search.counts[verdict]), verdict)
+
+
 def _example(search: SearchResult, verdict: Verdict) -> Failure:
-    """Choose a state with this verdict, preferring one that can be replayed and has a clear cause."""
+    """Choose a state with this verdict: one that has a cause, is the smallest, and can be replayed."""
     states = [outcome for outcome in search.outcomes if outcome.verdict is verdict]
+    smallest = [outcome for outcome in states if outcome.smallest]
     states = [outcome for outcome in states if outcome.replay is not None] or states
     for control in search.file.failed_controls:
         # A strategy that fails in this way with no fault at all is not failing because of the fault.
-        if Row.of(control) == Row.of(states[0]) and control.verdict is verdict:
+        alike = control.verdict is verdict and control.scenario in ("", search.scenario)
+        if alike and Row.of(control) == Row.of(states[0]):
             events = next((t.events for t in search.file.trials if t.id == control.trial), [])
-            return Failure(search, states[0], likely_cause(control, events))
+            return Failure(search, (smallest or states)[0], likely_cause(control, events))
     # The earlier a fault strikes in its trial, the fewer files there are to suspect.
     earliest = {o.trial: o for o in sorted(states, key=lambda o: o.position or 0, reverse=True)}
     sample = [*states[:: max(1, len(states) // _STATES_TO_EXAMINE)], *earliest.values()]
     roles = file_roles(
         (trial.events, _states_of(name, search)) for name, trial in search.trials.items()
     )
-    explained = [(state, cause) for state in sample if (cause := _cause_of(state, search, roles))]
-    if not explained:
-        return Failure(search, states[0], None)
-    outcome, cause = min(explained, key=lambda pair: _vagueness(pair[1]))
-    return Failure(search, outcome, cause)
+    for choice in (smallest, sample):
+        causes = [(state, _cause_of(state, search, roles)) for state in choice]
+        if explained := [(state, cause) for state, cause in causes if cause]:
+            return Failure(search, *min(explained, key=lambda pair: _vagueness(pair[1])))
+    return Failure(search, (smallest or states)[0], None)
 
 
 def _vagueness(cause: Cause) -> tuple[int, int, int]:

@@ -20,7 +20,12 @@ from durabench.records.schema import Event, Outcome
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.analysis.event_index import EventIndex
 from durabench.report.analysis.state_damage import StateDamage, damage_of
-from durabench.report.analysis.unflushed import TracedFile, UnflushedState, shows_saves
+from durabench.report.analysis.unflushed import (
+    TracedFile,
+    UnflushedState,
+    shows_saves,
+    without_reads,
+)
 
 #: A trial's events, and its crash states.
 JudgedTrial = tuple[Sequence[Event], Sequence[Outcome]]
@@ -65,7 +70,7 @@ def file_roles(trials: Iterable[JudgedTrial]) -> FileRoles:
             and (outcome.verdict.unsafe or outcome.verdict is Verdict.INTACT)
         ]
         modelled |= any(outcome.engine is EngineName.MODEL for outcome in crashes)
-        _TrialWalk(events, crashes, seen).walk()
+        _TrialWalk(without_reads(events), crashes, seen).walk()
     side_files = seen.intact_when_empty & seen.intact_when_overdue
     side_files |= seen.intact_when_emptied - seen.overdue
     if modelled:

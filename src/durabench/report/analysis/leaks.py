@@ -7,7 +7,7 @@ from durabench.records.cells import Row
 from durabench.records.schema import Leak, Note
 from durabench.records.sizes import format_size
 from durabench.report.labels import row_name
-from durabench.report.wording import clipped, counted
+from durabench.report.wording import clipped, counted, listed
 
 _MOST_EXAMPLES, _MOST_EXAMPLE_CHARACTERS = 3, 80
 _CLOSE_FILES = (
@@ -32,7 +32,13 @@ def leak_warnings(leaks: Iterable[Leak]) -> list[Note]:
 
 def _warning(leaks: list[Leak]) -> Note:
     first = leaks[0]
-    growth = " and ".join(map(_growth, leaks))
+    # They may have been counted over different numbers of saves or crashes.
+    amounts_by_time: dict[str, list[str]] = defaultdict(list)
+    for leak in leaks:
+        amounts_by_time[_repeats(leak)].append(_amount(leak))
+    growth = ", and ".join(
+        f"{listed(grown)} after {time}" for time, grown in amounts_by_time.items()
+    )
     message = f"{row_name(Row.of(first))} on {first.target} has a leak: it left {growth}."
     examples = [clipped(path, _MOST_EXAMPLE_CHARACTERS) for one in leaks for path in one.examples]
     if examples:
@@ -43,13 +49,13 @@ def _warning(leaks: list[Leak]) -> Note:
     return Note(message=message, remedy=f"{remedy} A leak changes no verdict.")
 
 
-def _growth(leak: Leak) -> str:
+def _amount(leak: Leak) -> str:
     if leak.what == "bytes":
-        amount = f"{format_size(leak.growth)} more"
-    else:
-        amount = counted(
-            leak.growth, "more file" if leak.what == "files" else "more open descriptor"
-        )
-    if leak.per == "save":
-        return f"{amount} after {counted(leak.repeats, 'save')}"
-    return f"{amount} after {leak.repeats:,} {'crash' if leak.repeats == 1 else 'crashes'}"
+        return f"{format_size(leak.growth)} more"
+    return counted(leak.growth, "more file" if leak.what == "files" else "more open descriptor")
+
+
+def _repeats(leak: Leak) -> str:
+    if leak.per == "crash" and leak.repeats != 1:
+        return f"{leak.repeats:,} crashes"
+    return counted(leak.repeats, leak.per)

@@ -172,12 +172,14 @@ def replaced_too_soon(crash: CrashEvidence) -> Cause | None:
     )
     if not paths:
         return None
+    rename = crash.last_call_on(first, "rename")
     if all(map(crash.is_replaced_by_every_save, paths)):
         return Cause(
             CauseKind.REPLACES_FILES_SEPARATELY,
             paths,
             f"{first} is replaced apart from {named(paths)}, so a crash leaves files of two steps.",
             "Give each step's files names of their own, and publish them all with one rename.",
+            call=rename,
         )
     ready = "durable" if crash.power_cut else "complete"
     return Cause(
@@ -185,6 +187,7 @@ def replaced_too_soon(crash: CrashEvidence) -> Cause | None:
         paths,
         f"{first} is renamed into place before {is_or_are(paths)} {ready}.",
         f"Replace {first} last, once every rank has flushed its files and their directory.",
+        call=rename,
     )
 
 

@@ -104,7 +104,7 @@ class UnflushedState:
             self.saves_acked += 1
         elif event.kind == "commit":
             self._flush_every_name()
-        if event.kind != "call" or not event.paths:
+        if event.kind != "call" or not event.paths or event.action == "read":
             return
         path, repeated = event.paths[-1], self.just_renamed
         self.just_renamed = event.paths if event.action == "rename" else []
@@ -221,6 +221,11 @@ class UnflushedState:
 def shows_saves(events: Sequence[Event]) -> bool:
     """Return whether a trial's events say where each save begins. An audited program's do not."""
     return any(event.kind == "begin" for event in events)
+
+
+def without_reads(events: Sequence[Event]) -> list[Event]:
+    """Return the events less the reads, which change nothing that a crash can lose."""
+    return [event for event in events if event.action != "read"]
 
 
 def unflushed_after(events: Sequence[Event], saves_known: bool = True) -> UnflushedState:

@@ -24,7 +24,12 @@ from durabench.report.load.results import Results
 from durabench.report.render.plots.galleries import strategy_galleries, trend_galleries
 from durabench.report.sections.answers import answers
 from durabench.report.sections.coverage import coverage_words, searched_section
-from durabench.report.sections.failures import failure_facts, failure_headline, replay_command
+from durabench.report.sections.failures import (
+    code_to_add,
+    failure_facts,
+    failure_headline,
+    replay_command,
+)
 from durabench.report.sections.recovery import ENGINES_LEGEND
 from durabench.report.sections.safety import conclusion_lines
 from durabench.report.sections.setup import headline, setup_section
@@ -37,7 +42,7 @@ _FLAG = re.compile(r"(?<!\S)(--[a-z][a-z-]*)")
 #: The functions that the templates call.
 _HELPERS = (
     *(cell_title, coverage_words, search_groups, row_name, target_title, verdict_words),
-    *(failure_facts, failure_headline, replay_command, timeline),
+    *(code_to_add, failure_facts, failure_headline, replay_command, timeline),
 )
 
 

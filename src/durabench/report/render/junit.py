@@ -6,6 +6,7 @@ shows a skipped case as a pass.
 
 from collections.abc import Mapping
 from pathlib import PurePosixPath
+from textwrap import indent
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
@@ -17,7 +18,12 @@ from durabench.report.analysis.leaks import leak_warnings
 from durabench.report.labels import row_name
 from durabench.report.load.results import Results
 from durabench.report.sections.coverage import group_lines
-from durabench.report.sections.failures import failure_facts, failure_headline, replay_command
+from durabench.report.sections.failures import (
+    code_to_add,
+    failure_facts,
+    failure_headline,
+    replay_command,
+)
 from durabench.report.sections.safety import SAVER_ALONE, judges_saver_alone
 from durabench.report.sections.warnings import incomplete_run_lines
 from durabench.report.wording import printable
@@ -107,7 +113,12 @@ def _case(cell: CellResult, target_name: str, saver_alone: bool, warnings: list[
 
 def _description(failure: Failure) -> str:
     facts = (f"{name}: {text}" for name, text in failure_facts(failure))
-    return _lines(failure_headline(failure), *facts, replay_command(failure))
+    to_add = [
+        line
+        for order, code in code_to_add(failure)
+        for line in (order, *indent(code, "    ").split("\n"))
+    ]
+    return _lines(failure_headline(failure), *facts, *to_add, replay_command(failure))
 
 
 def _lines(*lines: str) -> str:

@@ -1,16 +1,19 @@
-"""Describes a failure: what happened, its likely cause and fix, and the command that replays it."""
+"""Describes a failure: what happened, the line to blame, the fix, and the command that replays it."""
 
 from durabench.records.safety import Safety
-from durabench.records.schema import Outcome
-from durabench.records.verdicts import Verdict
+from durabench.records.schema import Event, Outcome
+from durabench.records.verdicts import Fault, Verdict
+from durabench.report.analysis.additions import Addition, not_flushed
 from durabench.report.analysis.failures import Failure, chief_failures
 from durabench.report.blocks import Block, Bullets, Code, Line, Section, Tone, sections_of
-from durabench.report.labels import cell_title, engines_and_sizes
-from durabench.report.wording import clipped, counted, shell_word
+from durabench.report.labels import cell_title, engines_and_sizes, line_and_text, line_with_callers
+from durabench.report.wording import clipped, counted, printable, shell_word
 
 #: The start of a loader's error is its useful part. The CSV table has the whole of it.
 _MOST_DETAIL_CHARACTERS = 200
 _MOST_FACT_CHARACTERS = 500
+_MOST_ADDITIONS = 3
+_FAULT_SUBJECTS = {Fault.KILL: "The job is killed", Fault.POWER_CUT: "The power is cut"}
 
 
 def failure_section(safety: Safety) -> list[Section]:
@@ -21,7 +24,11 @@ def failure_section(safety: Safety) -> list[Section]:
             blocks.append(
                 Bullets([Line(text, f"{name}:") for name, text in failure_facts(failure)])
             )
+            for order, code in code_to_add(failure):
+                blocks += [Line(order), Code(code)]
             if failure.replayable:
+                if failure.additions:
+                    blocks.append(Line("To look at this state:"))
                 blocks.append(Code(replay_command(failure), language="sh"))
     return sections_of({"Failures": blocks})
 
@@ -42,10 +49,60 @@ def failure_facts(failure: Failure) -> list[tuple[str, str]]:
     # An audit has already chosen what to quote from its check's output, and the end may matter most.
     if len(detail) > _MOST_DETAIL_CHARACTERS and outcome.verdict is not Verdict.FAILED:
         detail = f"{detail[:_MOST_DETAIL_CHARACTERS]}..."
-    facts = [("When", outcome.point), ("Steps", _steps(outcome)), ("Found", detail)]
-    if failure.cause:
-        facts += [("Likely cause", failure.cause.explanation), ("Fix", failure.cause.fix)]
+    facts = [("Scenario", outcome.scenario)]
+    if outcome.smallest and outcome.point:
+        facts.append(("Smallest case", _in_a_sentence(outcome)))
+    else:
+        facts += [("When", outcome.point), ("Steps", _steps(outcome))]
+    facts += [("Found", detail), ("Failed call", _made_by(failure.failed_call))]
+    if cause := failure.cause:
+        facts.append(("Likely cause", cause.explanation))
+        if failure.blamed_call is not failure.failed_call:
+            facts.append(("Your code", _made_by(failure.blamed_call)))
+        facts += [("Not flushed", not_flushed(cause)), ("Fix", cause.fix)]
     return [(name, clipped(text, _MOST_FACT_CHARACTERS)) for name, text in facts if text]
+
+
+def code_to_add(failure: Failure) -> list[tuple[str, str]]:
+    """Return each flush that the user's code lacks: a sentence that says where it goes, and its code."""
+    return [
+        (_order(addition), "\n".join(map(printable, addition.code.split("\n"))))
+        for addition in failure.additions[:_MOST_ADDITIONS]
+    ]
+
+
+def _order(addition: Addition) -> str:
+    return f"{addition.place.capitalize()} {line_and_text(addition.source)}, {addition.purpose}:"
+
+
+def _made_by(call: Event | None) -> str:
+    return f"{call.label}, at {line_with_callers(call.source)}" if call and call.source else ""
+
+
+def _in_a_sentence(outcome: Outcome) -> str:
+    point = outcome.point.rstrip(".")
+    sentence = f"{_FAULT_SUBJECTS[outcome.fault]} {point}." if _is_a_time(outcome) else f"{point}."
+    if outcome.acked_step is None:
+        return sentence
+    if outcome.loaded_step is not None:
+        loaded = f"step {outcome.loaded_step} came back"
+    elif outcome.verdict is Verdict.CORRUPT:
+        loaded = "values of no step came back"
+    else:
+        loaded = "nothing came back"
+    return f"{sentence} Step {outcome.acked_step} had been acknowledged, and {loaded}."
+
+
+def _is_a_time(outcome: Outcome) -> bool:
+    """Whether the point only says when the fault struck, and so needs a subject."""
+    first_word = outcome.point.partition(" ")[0]
+    return outcome.fault in _FAULT_SUBJECTS and first_word in (
+        "after",
+        "before",
+        "during",
+        "in",
+        "at",
+    )
 
 
 def _steps(outcome: Outcome) -> str:

@@ -6,13 +6,14 @@ It shows the reader the window of calls within which a fault loses data.
 import itertools
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from durabench.records.schema import Event
 from durabench.records.verdicts import Verdict, worst
 from durabench.report.analysis.event_index import EventIndex
 from durabench.report.analysis.failures import Failure
 from durabench.report.blocks import Tone, tone_of
+from durabench.report.labels import line_name
 from durabench.report.wording import clipped
 
 _MOST_STRIP_ENTRIES = 100
@@ -40,6 +41,8 @@ class TimelineEntry:
     #: Whether the crash state that the failure describes lies here.
     has_failure: bool = False
     is_write: bool = False
+    #: The line of the user's code that made the call, if that is known.
+    line: str = ""
 
     @property
     def tone(self) -> Tone:
@@ -74,11 +77,17 @@ def timeline(failure: Failure) -> FailureTimeline | None:
             counts[index.events_before(outcome)][outcome.verdict] += 1
     fault_at = index.events_before(failure.outcome)
     entries = [TimelineEntry("start", "start", counts[0], fault_at == 0)] + [
-        TimelineEntry(_text(event), event.kind, counts[n], n == fault_at, event.action == "write")
-        for n, event in enumerate(trial.events, 1)
+        _entry(event, counts[n], n == fault_at) for n, event in enumerate(trial.events, 1)
     ]
     around_fault = _folded(_condensed(_save_at(entries, fault_at)))
     return FailureTimeline(trial.schedule, _strip(entries), around_fault)
+
+
+def _entry(event: Event, counts: Counter[Verdict], has_failure: bool) -> TimelineEntry:
+    line = line_name(event.source) if event.source else ""
+    return TimelineEntry(
+        _text(event), event.kind, counts, has_failure, event.action == "write", line
+    )
 
 
 def _text(event: Event) -> str:
@@ -134,7 +143,8 @@ def _one_line(batch: list[TimelineEntry]) -> TimelineEntry:
     # Flushes of the disk's cache are frequent, so a line names them only if it holds nothing else.
     named = [entry for entry in batch if entry.kind != "flush"] or batch
     text = ", ".join(dict.fromkeys(entry.text for entry in named))
-    return _merged(batch, clipped(text, _MOST_LINE_CHARACTERS), batch[0].kind)
+    merged = _merged(batch, clipped(text, _MOST_LINE_CHARACTERS), batch[0].kind)
+    return replace(merged, line=batch[0].line)
 
 
 def _folded(entries: list[TimelineEntry]) -> list[TimelineEntry]:

@@ -45,7 +45,7 @@ _LIBRARY_FOLDERS = tuple(
         sysconfig.get_path("stdlib"),
         site.getusersitepackages(),
         *site.getsitepackages(),
-        Path(__file__).parents[2],
+        str(Path(__file__).parents[2]),
     )
 )
 
