@@ -50,6 +50,20 @@ def test_after_a_failure_no_more_is_required():
     assert tried(allowance, True, 500, failed=True) == 11
 
 
+def test_a_few_states_near_a_failure_are_tried_even_once_the_optional_time_is_spent():
+    allowance = begun(Budget.by_default(optional_s=0.3))
+    tried(allowance, True, 1000)
+    tried(allowance, True, 1, failed=True)
+    time.sleep(0.3)
+    assert tried(allowance, True, 500) == 8
+
+
+def test_states_under_way_count_against_the_limits():
+    allowance = begun(Budget(states=10))
+    tried(allowance, True, 6)
+    assert [allowance.allows(True, under_way) for under_way in (3, 4)] == [True, False]
+
+
 def test_the_required_states_find_a_pointer_that_gets_ahead_of_many_names(tmp_path):
     subject = StrategySubject(class_spec("s", PointsAtUnflushedNames), bank_spec("mixed", 16384), 1)
     found = findings(subject, tmp_path, budget=Budget.by_default(optional_s=0), until=Verdict.LOST)

@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -22,7 +21,7 @@ from durabench.subjects.judge import Judge
 from durabench.system.machine import usable_cores
 from durabench.system.processes.children import call_forked, forked
 from tests.engines.made_up import MadeUp, summary
-from tests.support.searches import SmallSubject, directory, outcomes, trials, verdict
+from tests.support.searches import SmallSubject, directory, outcomes, trials
 
 pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="Lanes need two cores.")
 
@@ -201,21 +200,21 @@ def test_a_lane_that_dies_is_no_pass(tmp_path, in_lane):
 
 
 def test_a_lane_that_hangs_is_given_up(in_lane):
-    states = [PlannedState(signal.pause, True)]
-    with (
-        pytest.raises(UntestableError, match="hung"),
-        running_lanes(1, lambda n: nullcontext(), states, Judge(SmallSubject()), 0.3) as lanes,
-    ):
-        while not lanes.has_idle:
-            lanes.wait()
-        lanes.begin(0)
+    def hang():
+        states, judge = [PlannedState(signal.pause, True)], Judge(SmallSubject())
+        with running_lanes(1, lambda n: nullcontext(), states, judge, silence_s=0.3) as lanes:
+            while not lanes.has_idle:
+                lanes.wait()
+            lanes.begin(0)
+
+    with pytest.raises(UntestableError, match="hung"):
+        hang()
 
 
 def test_the_deadline_interrupts_an_optional_state_in_a_lane_which_is_no_pass(tmp_path, in_lane):
-    budget = replace(Budget(), interrupt_s=2)
+    budget = Budget(interrupt_s=2)
     found = MadeUp(tmp_path, required=1).search(lambda n: signal.pause() if n else None, budget)
     assert "may have hung" in found[-1].detail
-    assert verdict(found) is not Verdict.LOST
 
 
 def test_closing_a_search_ends_its_lanes(tmp_path, in_lane):

@@ -5,6 +5,7 @@ from durabench.system.linux.mount_table import Mount
 from durabench.system.machine import (
     available_memory_bytes,
     cgroup_limits,
+    cgroup_quotas,
     cgroup_throttled_s,
     describe_machine,
 )
@@ -43,6 +44,19 @@ def test_version_1_in_a_container_that_sees_its_own_branch(tmp_path):
     ]
     membership = "4:memory:/docker/abc\n1:cpu:/docker/abc\n0::/"
     assert list(cgroup_limits(membership, mounts)) == [(1000, 400)]
+
+
+def test_processor_quotas_are_read_in_both_versions(tmp_path):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "job/cpu.max").write_text("250000 100000\n")
+    (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
+    version_2 = [Mount(tmp_path, "cgroup2", "cgroup2", ("rw",))]
+    assert list(cgroup_quotas("0::/job/step", version_2)) == [2.5]
+    version_1 = [Mount(tmp_path, "cgroup", "cgroup", ("rw", "cpu", "cpuacct"))]
+    (tmp_path / "cpu.cfs_period_us").write_text("100000\n")
+    for quota_us, cores in ((-1, []), (50000, [0.5])):
+        (tmp_path / "cpu.cfs_quota_us").write_text(f"{quota_us}\n")
+        assert list(cgroup_quotas("1:cpu,cpuacct:/", version_1)) == cores
 
 
 def test_throttled_time_is_read_in_both_versions(tmp_path):

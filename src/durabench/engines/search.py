@@ -22,6 +22,7 @@ from durabench.subjects.judge import Judge
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.subject import Subject
 from durabench.system.processes.children import ChildError
+from durabench.system.processes.short_lives import short_lived_children
 from durabench.system.processes.waits import OutOfTime, deadline
 
 _MAY_HAVE_HUNG = "The budget interrupted a crash state that was slow to end, and may have hung."
@@ -151,7 +152,7 @@ class _SearchLoop:
 
     def examine(self, recordings: Iterator[Recording]) -> Iterator[Finding]:
         allowance, required_follow = self._allowance, True
-        with deadline(allowance.interrupt_at_s), self._until_out_of_time():
+        with short_lived_children(), deadline(allowance.interrupt_at_s), self._until_out_of_time():
             for recording in recordings:
                 yield from self._trial(recording)
                 required_follow = recording.share.more_required_follow

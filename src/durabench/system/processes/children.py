@@ -23,7 +23,9 @@ import psutil
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.system.linux.libc import LIBC, set_process_option
 from durabench.system.processes import waits
+from durabench.system.processes.descendants import descendants
 from durabench.system.processes.patience import is_held_up
+from durabench.system.processes.short_lives import set_up_child
 from durabench.system.processes.symptoms import Symptoms, symptoms_of
 
 _T = TypeVar("_T")
@@ -199,9 +201,9 @@ class Child:
         with uninterrupted():
             # Stop them all first, so that no process can react to the death of another.
             self._signal_group(signal.SIGSTOP)
-            descendants = _descendants(self.pid)
+            others = descendants(self.pid)
             self._signal_group(signal.SIGKILL)
-            for pid in (self.pid, *descendants):
+            for pid in (self.pid, *others):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             deadline_s = time.monotonic() + _EXIT_WAIT_S
@@ -210,7 +212,7 @@ class Child:
                 if self._status is None:
                     pid, status = os.waitpid(self.pid, os.WNOHANG)
                     self._status = status if pid else None
-                if self._status is not None and not any(map(_running, descendants)):
+                if self._status is not None and not any(map(_running, others)):
                     return
                 time.sleep(pause_s)
                 pause_s = min(pause_s * _PAUSE_GROWTH, _POLL_S)
@@ -223,24 +225,6 @@ class Child:
         self.kill()
         code = os.waitstatus_to_exitcode(self._status or 0)
         return ChildError(describe_exit(code), Symptoms(killed=code == -signal.SIGKILL))
-
-
-def _newest_pid() -> int | None:
-    """Return the process id that the kernel gave out last, if it will say."""
-    with suppress(OSError, ValueError), open("/proc/sys/kernel/ns_last_pid", "rb") as file:
-        return int(file.read())
-    return None
-
-
-def _descendants(pid: int) -> list[int]:
-    """Return the ids of a process's descendants, even of those that left its process group."""
-    # The newest process cannot have started any, and knowing that saves reading all of /proc.
-    if _newest_pid() == pid:
-        return []
-    try:
-        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
-    except psutil.Error:
-        return []
 
 
 def _running(pid: int) -> bool:
@@ -271,6 +255,7 @@ def _become_child(body: Callable[[Channel], object], channel: Channel, parent: i
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        set_up_child()
         _silence()
         _avoid_lost_openmp_workers()
         body(channel)
