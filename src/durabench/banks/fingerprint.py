@@ -9,7 +9,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from durabench.banks.bank import Bank
-from durabench.banks.keys import step_key
+from durabench.banks.keys import tensor_key
+from durabench.banks.spec import TensorSpec
 
 _CHUNK_BYTES = 1 << 18
 _NAMED_TENSORS = 4
@@ -29,8 +30,7 @@ class Loaded:
 class _TensorDigest:
     """What is kept of one tensor at step 0, to recognize it later."""
 
-    dtype: torch.dtype
-    shape: tuple[int, ...]
+    spec: TensorSpec
     #: The first eight bytes, or all of them if there are fewer.
     head: bytes
     digest: bytes
@@ -70,11 +70,10 @@ class Fingerprint:
 
     def __init__(self, bank: Bank) -> None:
         self._digests = {}
-        for name, tensor in bank.state.items():
-            data, key = raw_bytes(tensor), step_key(tensor.dtype, bank.step)
+        for spec, tensor in zip(bank.spec.tensors, bank.state.values(), strict=True):
+            data, key = raw_bytes(tensor), tensor_key(spec, bank.step)
             head = _xored(data[:8].tobytes(), key)
-            digest = _digest_without(key, data)
-            self._digests[name] = _TensorDigest(tensor.dtype, tuple(tensor.shape), head, digest)
+            self._digests[spec.name] = _TensorDigest(spec, head, _digest_without(key, data))
 
     def identify(self, state: object, steps: Sequence[int]) -> Loaded:
         """Return which of ``steps`` the state is, or why it is none of them."""
@@ -91,7 +90,9 @@ class Fingerprint:
             return Loaded(None, f"values of no step in {_some(wrong)}", wrong_values=True)
         by_step: dict[int, list[str]] = {}
         for name, found in matches.items():
-            by_step.setdefault(max(found), []).append(name)
+            # A frozen tensor fits every step, and so is no part of the mixture.
+            if self._digests[name].spec.period:
+                by_step.setdefault(max(found), []).append(name)
         mixed = (f"step {step} in {_some(names)}" for step, names in sorted(by_step.items()))
         return Loaded(None, "steps are mixed: " + "; ".join(mixed), wrong_values=True)
 
@@ -106,9 +107,9 @@ class Fingerprint:
                 fault = "missing"
             elif not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
                 fault = "not a dense tensor"
-            elif tensor.dtype != expected.dtype:
+            elif tensor.dtype != expected.spec.dtype:
                 fault = "wrong dtype"
-            elif tuple(tensor.shape) != expected.shape:
+            elif tuple(tensor.shape) != tuple(expected.spec.shape):
                 fault = "wrong shape"
             elif tensor.is_meta:
                 fault = "no values"
@@ -122,10 +123,11 @@ class Fingerprint:
         # The first word reveals the key, so only a step with that key needs the whole tensor hashed.
         head = int.from_bytes(data[:8].tobytes(), "little")
         head_key = head ^ int.from_bytes(expected.head, "little")
-        keys = ((step, step_key(expected.dtype, step)) for step in steps)
-        return {
-            step
-            for step, key in keys
+        keys = {step: tensor_key(expected.spec, step) for step in steps}
+        right = {
+            key
+            for key in set(keys.values())
             if key % (1 << 8 * len(expected.head)) == head_key
             and _digest_without(key, data) == expected.digest
         }
+        return {step for step, key in keys.items() if key in right}

@@ -10,6 +10,8 @@ from functools import lru_cache
 
 import torch
 
+from durabench.banks.spec import TensorSpec
+
 _MANTISSA_BITS = {
     torch.bfloat16: 7,
     torch.float16: 10,
@@ -47,6 +49,11 @@ def step_key(dtype: torch.dtype, step: int) -> int:
         value = step * (_SPREAD >> lane | 1) + (step >> bits * lane if lane else 0)
         key |= value % (1 << bits) << width * lane
     return key
+
+
+def tensor_key(tensor: TensorSpec, step: int) -> int:
+    """Return the key that a tensor has at a step. A frozen tensor keeps the key of step 0."""
+    return step_key(tensor.dtype, tensor.last_change(step))
 
 
 def poison_key(dtype: torch.dtype) -> int:

@@ -9,6 +9,9 @@ import torch
 
 from durabench.records.schema import BankFacts, Note
 
+#: In a partly frozen bank, one tensor changes once in this many steps.
+_SLOW_PERIOD = 7
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -23,6 +26,12 @@ class TensorSpec:
     squared: bool = False
     #: For one rank's share of a tensor: the name of the whole tensor, and the share's first row.
     origin: tuple[str, int] | None = None
+    #: It changes once in this many steps. A frozen tensor, which never changes, has 0.
+    period: int = 1
+
+    def last_change(self, step: int) -> int:
+        """Return the step whose values it still has at ``step``."""
+        return step - step % self.period if self.period else 0
 
     @property
     def size_bytes(self) -> int:
@@ -50,6 +59,25 @@ class BankSpec:
     @cached_property
     def layout(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         return {tensor.name: (tensor.dtype, tensor.shape) for tensor in self.tensors}
+
+    @property
+    def has_frozen(self) -> bool:
+        return any(not tensor.period for tensor in self.tensors)
+
+    def partly_frozen(self) -> "BankSpec":
+        """Return the bank of a job that trains only some of its tensors.
+
+        The first half of the bytes never change, and the next tensor seldom does. At least one large
+        tensor changes at every step, so that steps can still be told apart.
+        """
+        tensors, frozen_bytes, period = [], 0, 0
+        trained = max(reversed(self.tensors), key=lambda tensor: tensor.size_bytes)
+        for tensor in self.tensors:
+            frozen_bytes += tensor.size_bytes
+            if 2 * frozen_bytes > self.size_bytes:
+                period = 1 if period else _SLOW_PERIOD
+            tensors.append(tensor if tensor is trained else replace(tensor, period=period))
+        return replace(self, tensors=tuple(tensors))
 
     def shard(self, rank: int, ranks: int) -> "BankSpec":
         """Return one rank's bank: its rows of every tensor, with the rank added to each name."""

@@ -76,7 +76,7 @@ class StrategyCandidate(Candidate):
     #: The bank that searches save.
     bank: BankSpec
     timeout_s: float | None = None
-    #: The saves in a trial. The control run raises it for a strategy that does something only later.
+    #: The saves in a trial. By default there are enough to delete a checkpoint that the trial wrote.
     steps: int | None = None
 
     @property

@@ -9,11 +9,15 @@ from durabench.records.verdicts import Fault
 from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.runs.plan import Plan, SearchSettings
 from durabench.runs.policy import searches_for
+from durabench.runs.survey.jobs import control_job, survey_jobs
+from durabench.subjects.strategy import StrategySubject
 
 #: The estimate of time supposes that a save or a load runs at this speed.
 ASSUMED_BYTES_PER_S = 0.7e9
 #: Until it is measured, a save makes so many calls, and starting a writer or a judge takes this long.
 _WRITES_PER_SAVE, _OTHER_CALLS_PER_SAVE, _START_S = 3, 5, 0.06
+#: However small it is, a watched save takes this long, and so does a load in a fresh process.
+_SMALL_SAVE_S, _SMALL_LOAD_S = 0.005, 0.03
 #: The judge loads, saves and loads again.
 _PASSES_TO_JUDGE = 3
 #: A program is assumed to make as many calls as so many saves would.
@@ -77,7 +81,40 @@ def _pace_of(candidate: Candidate) -> Pace:
 def search_s(planned: PlannedSearch, candidate: Candidate) -> float:
     if planned.skip_reason:
         return 0
-    return planned.budget.expected_s(planned.engine.cost(planned.fault, _pace_of(candidate)))
+    pace, subject = _pace_of(candidate), planned.subject
+    if (
+        planned.scenario
+        and isinstance(candidate, StrategyCandidate)
+        and isinstance(subject, StrategySubject)
+    ):
+        pace = _scenario_pace(pace, candidate, subject)
+    return planned.budget.expected_s(planned.engine.cost(planned.fault, pace))
+
+
+def _scenario_pace(ordinary: Pace, candidate: StrategyCandidate, subject: StrategySubject) -> Pace:
+    """Only the saves in focus have crash states, but the writer makes the others too."""
+    focus = subject.script.focus
+    share = (subject.steps if focus is None else len(focus)) / candidate.saves
+    before = assumed_pace(candidate.saves, candidate.bank.size_bytes)
+    now = assumed_pace(subject.steps, subject.size_bytes)
+    lead_up_s = max(subject.steps - candidate.saves, 0) * _SMALL_SAVE_S
+    return Pace(
+        writing_s=max(ordinary.writing_s + now.writing_s - before.writing_s, _START_S) + lead_up_s,
+        judging_s=max(ordinary.judging_s + now.judging_s - before.judging_s, _START_S),
+        writes=share * ordinary.writes,
+        other_calls=share * ordinary.other_calls,
+    )
+
+
+def survey_s(candidate: StrategyCandidate, settings: SearchSettings) -> float:
+    """Return the time for the control run and the survey."""
+    times_s = []
+    for job in (control_job(candidate), *survey_jobs(candidate)):
+        saves = len(job.script.saves)
+        pace = assumed_pace(saves, job.bank.size_bytes)
+        each_s = saves * _SMALL_SAVE_S + job.checked * _SMALL_LOAD_S
+        times_s.append(pace.writing_s + pace.judging_s + each_s)
+    return times_s[0] + min(sum(times_s[1:]), settings.budget.interrupt_s)
 
 
 def searches_s(candidate: Candidate, fault: Fault, settings: SearchSettings) -> float:
@@ -107,4 +144,5 @@ def timing_s(plan: Plan) -> float:
 def plan_s(plan: Plan) -> float:
     faults = plan.searches.faults
     searching = (searches_s(c, fault, plan.searches) for c in plan.candidates for fault in faults)
-    return timing_s(plan) + sum(searching)
+    surveying = (survey_s(candidate, plan.searches) for candidate in plan.strategy_candidates)
+    return timing_s(plan) + sum(surveying) + sum(searching)

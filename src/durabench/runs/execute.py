@@ -1,4 +1,4 @@
-"""Carries out a plan: control runs, timed rounds, kills at full size, and then every fault."""
+"""Carries out a plan: control runs and surveys, timed rounds, kills at full size, and then every fault."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence

@@ -6,6 +6,7 @@ from durabench.records.sizes import MIB, format_size
 from durabench.records.verdicts import Fault
 from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.plan import Plan
+from durabench.runs.survey import jobs
 from durabench.storage.facts import free_bytes
 from durabench.subjects.strategy import room_bytes
 from durabench.system.machine import available_memory_bytes
@@ -21,7 +22,7 @@ def disk_bytes(plan: Plan, candidate: StrategyCandidate) -> int:
     """Return the most that the candidate holds at once in its directory, on this host."""
     storage, faults, hosts = candidate.storage, plan.searches.faults, candidate.storage.hosts
     here_bytes = _largest_bytes(plan) * hosts.count(hosts[plan.ranks.rank]) // plan.ranks.total
-    rooms = [room_bytes(candidate.strategy, here_bytes)]
+    rooms = [room_bytes(candidate.strategy, here_bytes), jobs.disk_bytes(candidate.strategy)]
     if Fault.IO_ERROR in faults:
         rooms.append(IO_ERROR_COPIES * room_bytes(candidate.strategy, candidate.bank.size_bytes))
     needs = [storage.disk_bytes(max(rooms))]
@@ -35,7 +36,11 @@ def memory_bytes(plan: Plan) -> int:
     copies = 1 + max(strategy.copies for strategy in plan.strategies)
     in_memory = [disk_bytes(plan, c) for c in plan.strategy_candidates if c.storage.target.volatile]
     rank_bytes = copies * _largest_bytes(plan) // plan.ranks.total + _PROCESS_BYTES
-    return plan.ranks.local * rank_bytes + max(in_memory, default=0)
+    surveyed = (jobs.memory_bytes(strategy) for strategy in plan.strategies)
+    held_bytes = max(
+        plan.ranks.local * rank_bytes, max(surveyed) + plan.ranks.local * _PROCESS_BYTES
+    )
+    return held_bytes + max(in_memory, default=0)
 
 
 def memory_shortage(size_bytes: int, needed_bytes: int, why: str = "") -> str | None:

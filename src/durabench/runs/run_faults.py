@@ -1,45 +1,40 @@
 """Puts candidates through the control run and the faults, and records what each search finds."""
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from durabench.banks.shapes import bank_spec
-from durabench.banks.spec import BankSpec
 from durabench.engines.live.control import refusal_text
 from durabench.engines.live.engine import LiveEngine
 from durabench.engines.search import PlannedSearch, StatesTried, search
-from durabench.records.schema import Event, Outcome, Record, Trial
-from durabench.records.sizes import MIB
-from durabench.records.verdicts import Fault, Reason, Verdict
+from durabench.records.schema import Event, Leak, Note, Outcome, Record, Trial
+from durabench.records.verdicts import Fault, Reason, Verdict, worst
 from durabench.runs import estimate
 from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.runs.plan import SearchSettings, TimingSettings
 from durabench.runs.policy import searches_for
 from durabench.runs.probes import failed_loads, recoveries, stale_steps
+from durabench.runs.survey.jobs import CONTROL_STEPS, control_job
+from durabench.runs.survey.scenarios import SurveyedJob
+from durabench.runs.survey.survey import Survey, planned_job, unknown_scenario
 from durabench.runs.watcher import Watcher
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.scenario import Scenario
 from durabench.system.processes.heap import prepare_to_fork_often
-from durabench.system.processes.waits import on_each_tick
+from durabench.system.processes.waits import OutOfTime, deadline, on_each_tick
 
-#: The control run goes past step 10, where names stop sorting as their numbers do.
-CONTROL_STEPS = 12
-_CONTROL_BYTES = 4 * MIB
+_PROBES = {
+    "recoveries": recoveries.probe,
+    "failed loads": failed_loads.probe,
+    "stale steps": stale_steps.probe,
+}
 _FAILS_UNDISTURBED = Judgement(
     Verdict.UNTESTED,
     detail="It fails with no fault at all. Mend what the control run shows, and try again.",
 )
-
-
-def control_bank(bank: BankSpec) -> BankSpec:
-    """Return a bank that is small enough for many saves in a row."""
-    if bank.size_bytes <= _CONTROL_BYTES:
-        return bank
-    return bank_spec(bank.shape, _CONTROL_BYTES, bank.seed)
 
 
 @dataclass
@@ -49,6 +44,10 @@ class _Found:
     outcomes: list[Outcome] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     progress: StatesTried = field(default_factory=lambda: StatesTried(0, 0))
+
+    @property
+    def failed(self) -> bool:
+        return any(outcome.verdict.unsafe for outcome in self.outcomes)
 
 
 class FaultRunner:
@@ -72,14 +71,15 @@ class FaultRunner:
         return self._failed and self._settings.budget.fail_fast
 
     def control(self, candidate: StrategyCandidate) -> StrategyCandidate:
-        """Make the control run, and return the candidate with what that showed."""
+        """Make the control run, the survey and the probes. Return the candidate with what they showed."""
         strategy, refused = candidate.strategy, candidate.storage.refused
-        small = replace(candidate, bank=control_bank(candidate.bank), steps=CONTROL_STEPS)
-        planned = self._live(small, Fault.NONE, LiveEngine())
+        job = control_job(candidate)
+        planned, engine = planned_job(candidate, job, self._settings.seed, self._watcher)
         if calls := sorted(strategy.needs & refused.keys()):
             detail = refusal_text(calls[0], refused[calls[0]])
             refusal = Judgement(Verdict.UNSUPPORTED, detail=detail, reason=Reason.CALL_REFUSED)
             planned = replace(planned, skip_reason=refusal)
+        prepare_to_fork_often()
         found = self._record_search(planned)
         outcome = found.outcomes[0]
         if not outcome.verdict.tested:
@@ -87,16 +87,47 @@ class FaultRunner:
             return replace(candidate, skip_reason=skip_reason)
         if outcome.verdict is Verdict.LOST or outcome.reason is Reason.WRITER_FAILED:
             return replace(candidate, skip_reason=_FAILS_UNDISTURBED)
-        trial = replace(candidate, steps=max(strategy.keeps + 1, _last_novel_step(found.events)))
-        pace = estimate.measured_pace(small, found.progress, found.events, trial)
+        small = replace(candidate, bank=job.bank, steps=CONTROL_STEPS)
+        pace = estimate.measured_pace(small, found.progress, found.events, candidate)
+        candidate = replace(candidate, pace=pace)
+        if outcome.verdict.unsafe:
+            return candidate
+        survey = Survey(candidate, self._settings, self._record_job, self._watcher)
+        findings = survey.findings(SurveyedJob(job, engine.saves))
         scenarios = []
-        for probe in (recoveries.probe, failed_loads.probe, stale_steps.probe):
-            for finding in probe(trial, self._settings):
-                if isinstance(finding, Scenario):
-                    scenarios.append(finding)
-                else:
-                    self._store(finding)
-        return replace(trial, pace=pace, scenarios=tuple(scenarios))
+        for finding in itertools.chain(findings, self._probed(candidate)):
+            if isinstance(finding, Scenario):
+                scenarios.append(finding)
+            else:
+                self._store(finding)
+        return replace(candidate, scenarios=tuple(scenarios))
+
+    def _record_job(self, planned: PlannedSearch) -> Outcome:
+        outcomes = self._record_search(planned, passes_with_events=False).outcomes
+        verdict = worst(outcome.verdict for outcome in outcomes)
+        return next(outcome for outcome in outcomes if outcome.verdict is verdict)
+
+    def _probed(self, candidate: StrategyCandidate) -> Iterator[Scenario | Leak | Note]:
+        """Yield what the probes find. Each has the budget to itself, and is unknown if that ends it."""
+        budget = self._settings.budget
+        for name, probe in _PROBES.items():
+            if self.stopped:
+                return
+            self._watcher.part(f"probe of {name}")
+            found: list[Scenario | Leak | Note] = []
+            ends_s = time.monotonic() + budget.interrupt_s
+            try:
+                with on_each_tick(self._watcher.tick), deadline(ends_s):
+                    for finding in probe(candidate, self._settings):
+                        found.append(finding)
+            except OutOfTime:
+                detail = (
+                    f"The budget of {budget.seconds:g} s ran out during the probe of {name}. "
+                    "Give a larger --budget, or leave it out."
+                )
+                reason = Judgement(Verdict.UNTESTED, detail=detail)
+                found.append(unknown_scenario(candidate, f"in {name}", reason))
+            yield from found
 
     def kill_at_full_size(self, candidate: StrategyCandidate, timing: TimingSettings) -> None:
         if timing.kills and not candidate.skip_reason:
@@ -116,8 +147,7 @@ class FaultRunner:
                 self._watcher.expect(left_s)
                 self._watcher.part(_title(planned, candidate))
                 left_s = max(left_s - estimate.search_s(planned, candidate), 0)
-                found = self._record_search(planned, later_s=left_s)
-                if any(outcome.verdict.unsafe for outcome in found.outcomes):
+                if self._record_search(planned, later_s=left_s).failed:
                     break
 
     def _live(
@@ -127,8 +157,13 @@ class FaultRunner:
         cell = candidate.cell(storage)
         return PlannedSearch(engine, subject, fault, storage, cell, seed=self._settings.seed)
 
-    def _record_search(self, planned: PlannedSearch, later_s: float | None = None) -> _Found:
-        """Store all that the search finds. ``later_s`` is the estimate for all that follows it."""
+    def _record_search(
+        self, planned: PlannedSearch, later_s: float | None = None, passes_with_events: bool = True
+    ) -> _Found:
+        """Store all that the search finds. ``later_s`` is the estimate for all that follows it.
+
+        The events of a long job are many, and explain nothing if it has passed.
+        """
         found, findings = _Found(), search(planned, next(self._names), self._recordings)
         with on_each_tick(self._watcher.tick), closing(findings):
             for finding in findings:
@@ -136,6 +171,8 @@ class FaultRunner:
                     found.progress = finding
                     self._show(finding, later_s)
                     continue
+                if isinstance(finding, Trial) and not (passes_with_events or found.failed):
+                    finding = finding.model_copy(update={"events": []})
                 self._store(finding)
                 if isinstance(finding, Outcome):
                     found.outcomes.append(finding)
@@ -159,18 +196,3 @@ def _title(planned: PlannedSearch, candidate: Candidate) -> str:
     if planned.scenario:
         words.append(planned.scenario)
     return " ".join(words)
-
-
-def _last_novel_step(events: Sequence[Event]) -> int:
-    """Return the last step whose calls were unlike any before, as when it deletes several checkpoints.
-
-    Saves are compared by how many calls of each kind they make. Writes are left out, since their number
-    varies by chance.
-    """
-    saves: list[Counter[str]] = []
-    for event in events:
-        if event.kind == "begin":
-            saves.append(Counter())
-        elif saves and event.action and event.action != "write":
-            saves[-1][event.action] += 1
-    return max((saves.index(calls) + 1 for calls in saves), default=0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from durabench.banks.spec import BankSpec
 from durabench.records.errors import BadInputError
-from durabench.runs.run_faults import CONTROL_STEPS, control_bank
+from durabench.runs.survey.jobs import CONTROL_STEPS, control_bank
 from durabench.storage.storage import Storage
 from durabench.strategies.contract import StrategySpec
 from durabench.strategies.libraries import save_file

@@ -4,6 +4,7 @@ It prints ``begin N`` before each save, and ``ack N`` after each acknowledgement
 step is acknowledged once all have acknowledged it, and each rank first prints ``rank R PID``.
 """
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -13,8 +14,9 @@ from functools import partial
 from pathlib import Path
 
 from durabench.banks import values
-from durabench.banks.bank import Bank
+from durabench.banks.bank import Bank, ChangingTensors
 from durabench.banks.fingerprint import Fingerprint
+from durabench.banks.loaded import LoadedBank
 from durabench.banks.spec import BankSpec
 from durabench.records.sizes import MIB
 from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
@@ -24,6 +26,7 @@ from durabench.subjects.judgement import Judgement, without_path
 from durabench.subjects.resume import RestartedJob, Shard
 from durabench.subjects.script import Save, Script
 from durabench.subjects.subject import Progress
+from durabench.system.file_clock import wait_for_next_file_time
 from durabench.system.processes.children import Channel, call_forked, time_limit_s
 from durabench.system.processes.groups import barrier, call_group, forked_group
 from durabench.system.processes.symptoms import harness_work
@@ -46,7 +49,7 @@ def _say_nothing(line: bytes) -> None:
 
 def save_step(
     strategy: Strategy,
-    bank: Bank,
+    bank: ChangingTensors,
     step: int,
     say: Callable[[bytes], object] = _say_nothing,
     late_s: float = 0,
@@ -160,16 +163,24 @@ class StrategySubject:
 
     def _save_steps(self, rank: int, directory: Path, output: int) -> None:
         strategy = self._build(rank, directory)
-        self._load_before_saving(strategy)
-        with harness_work("make the tensors"):
-            bank = Bank(self._banks[rank])
+        bank = self._resumed_bank(rank, strategy)
         say: Callable[[bytes], object] = _say_nothing if rank else partial(os.write, output)
+        numbers = itertools.count(1)
+        last_step = max((save.step for save in self.script.saves), default=0)
 
         def make(save: Save) -> None:
             # The ranks take turns at being late. The last rank's turn falls on the last step,
             # because searches try that step first.
-            late = self._staggered and rank == (save.step - self.steps - 1) % len(self._banks)
-            save_step(strategy, bank, save.step, say, _LATE_S if late else 0)
+            late = self._staggered and rank == (save.step - last_step - 1) % len(self._banks)
+            late &= self.script.in_focus(next(numbers))
+            if self.script.paced:
+                wait_for_next_file_time()
+            try:
+                save_step(strategy, bank, save.step, say, _LATE_S if late else 0)
+            except Exception:
+                if not save.refusable or len(self._banks) > 1:
+                    raise
+                say(b"failed %d\n" % save.step)
 
         # The other ranks would wait for ever for one whose save had raised.
         if self.script.goes_on and len(self._banks) == 1:
@@ -177,6 +188,13 @@ class StrategySubject:
         else:
             for save in self.script.saves:
                 make(save)
+
+    def _resumed_bank(self, rank: int, strategy: Strategy) -> ChangingTensors:
+        if self.script.loaded:
+            return LoadedBank(self._banks[rank], strategy.load())
+        self._load_before_saving(strategy)
+        with harness_work("make the tensors"):
+            return Bank(self._banks[rank])
 
     def _load_before_saving(self, strategy: Strategy) -> None:
         if not self.strategy.stateless:

@@ -1,12 +1,12 @@
 """The control run, in which the writer saves with no fault at all."""
 
 import errno
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from durabench.engines.engine import PlannedState, Recording
-from durabench.engines.live.attempt import Attempt, attempt
+from durabench.engines.live.attempt import Attempt, Strike, attempt
 from durabench.engines.live.states import undisturbed_state
 from durabench.records.verdicts import Reason
 from durabench.subjects.judge import CrashState
@@ -19,21 +19,30 @@ _CALLS_ON_TWO_PATHS = ("rename", "link", "symlink")
 _NOT_SUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP}
 
 
-def control_run(subject: Subject, scratch: Path, refused: Mapping[str, str]) -> Recording:
-    """``refused`` holds the calls that the target does not allow, each with the system's reason."""
+def control_run(
+    subject: Subject,
+    scratch: Path,
+    refused: Mapping[str, str],
+    follow: Strike = Attempt.run_to_end,
+    state_of: Callable[[Attempt], CrashState] = undisturbed_state,
+) -> Recording:
+    """``refused`` holds the calls that the target does not allow, each with the system's reason.
+
+    ``follow`` lets the writer's calls run, and ``state_of`` gives the state to be judged afterwards.
+    """
 
     @contextmanager
     def open_state() -> Iterator[CrashState]:
         try:
-            run = attempt(subject, scratch, Attempt.run_to_end, must_pause=False)
+            run = attempt(subject, scratch, follow, must_pause=False)
         except ChildError as error:
             trouble = without_path(f"with no fault, the first save {error}", scratch / "live")
             failed = CrashState(None, reason=Reason.WRITER_FAILED, trouble=trouble)
             yield _refusal(error, refused, scratch / "live") or failed
             return
         recording.events = run.timeline.events
-        run.point = f"after {run.progress.acked_step} saves, with no fault"
-        yield _refusal(run.writer.failure, refused, run.directory) or undisturbed_state(run)
+        run.point = f"after {run.progress.saves_acked} saves, with no fault"
+        yield _refusal(run.writer.failure, refused, run.directory) or state_of(run)
 
     recording = Recording.of([PlannedState(open_state, required=True)], [])
     return recording

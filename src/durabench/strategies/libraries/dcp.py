@@ -4,6 +4,8 @@ With a process group, every rank calls these together on one directory, each wit
 Without one, the library works alone unasked, so nothing passes ``no_dist``, which older releases lack.
 """
 
+import os
+import re
 import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -17,11 +19,11 @@ from durabench.snippets.first_that_loads import first_that_loads
 from durabench.strategies.contract import Layout, RankSupport, State, StrategySpec
 from durabench.strategies.libraries.extras import require
 from durabench.strategies.libraries.naming import variant_name
-from durabench.strategies.libraries.numbered import newest_first
 from durabench.strategies.libraries.stand_in_job import placeholder_tensors
 
 _KEPT_STEPS = 2
-_STEP = r"step-([0-9]+)"
+#: A step that is saved again gets a folder of its own, with a count after the step.
+_STEP = re.compile(r"step-([0-9]+)(?:-([0-9]+))?")
 #: The library writes this file last, once every rank's data is flushed.
 _METADATA = ".metadata"
 _LAZY = "torch.distributed.checkpoint._fsspec_filesystem"
@@ -69,7 +71,8 @@ class DcpOneFolder:
     def _folders_to_try(self) -> list[Path]:
         # An empty folder is no checkpoint. A faster rank may already have made it for its first
         # save, but no rank writes in it before all have begun to save.
-        return [self._folder(0)] if any(self._folder(0).glob("*")) else []
+        folder = self._folder(0)
+        return [folder] if folder.is_dir() and os.listdir(folder) else []
 
     def _rotate(self, step: int) -> None:
         """Delete old checkpoints. With one folder there are none."""
@@ -110,18 +113,29 @@ class DcpFolderPerStep(DcpOneFolder):
         self._fallback = fallback
 
     def _folder(self, step: int) -> Path:
-        return self._directory / f"step-{step}"
+        # Only finished folders count, so all ranks agree: none is finished until all have begun it.
+        repeats = [repeat for other, repeat in self._finished() if other == step]
+        return self._directory / (f"step-{step}-{max(repeats) + 1}" if repeats else f"step-{step}")
+
+    def _folders(self) -> dict[tuple[int, int], Path]:
+        """Return each folder by its step and its count of repeats, the newest first."""
+        paths = self._directory.iterdir() if self._directory.is_dir() else ()
+        matches = ((_STEP.fullmatch(path.name), path) for path in paths)
+        found = {(int(match[1]), int(match[2] or 0)): path for match, path in matches if match}
+        return dict(sorted(found.items(), reverse=True))
+
+    def _finished(self) -> dict[tuple[int, int], Path]:
+        return {key: path for key, path in self._folders().items() if (path / _METADATA).exists()}
 
     def _folders_to_try(self) -> list[Path]:
-        folders = newest_first(self._directory, _STEP).values()
-        finished = [folder for folder in folders if (folder / _METADATA).exists()]
+        finished = list(self._finished().values())
         return finished if self._fallback else finished[:1]
 
     def _rotate(self, step: int) -> None:
         if not dist.is_initialized() or dist.get_rank() == 0:
-            folders = newest_first(self._directory, _STEP)
-            for number in [number for number in folders if number <= step][_KEPT_STEPS:]:
-                shutil.rmtree(folders[number])
+            folders = [path for (other, _), path in self._folders().items() if other <= step]
+            for folder in folders[_KEPT_STEPS:]:
+                shutil.rmtree(folder)
 
 
 def spec(steps: bool = False, background: bool = False, fallback: bool = False) -> StrategySpec:
