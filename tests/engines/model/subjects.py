@@ -2,6 +2,7 @@
 
 import os
 import stat
+from dataclasses import replace
 
 from durabench.engines.budget import Budget
 from durabench.engines.model.engine import ModelEngine
@@ -91,11 +92,19 @@ class Script(SmallSubject):
         return [files for output, files in self.seen if line.encode() in output.splitlines()]
 
 
-def findings(subject, scratch, fault=Fault.POWER_CUT, budget=None, seed=0, **more):
-    budget = budget or Budget.by_default(60)
-    return found_by(
-        planned(ModelEngine(), subject, fault, directory(scratch), budget, seed), **more
-    )
+class WithoutLanes(ModelEngine):
+    """Has every state judged in the test's own process, where a script can remember it."""
+
+    def record(self, subject, fault, storage, seed, examine):
+        def one_by_one(recordings):
+            return examine(replace(recording, lane=None) for recording in recordings)
+
+        return super().record(subject, fault, storage, seed, one_by_one)
+
+
+def findings(subject, scratch, fault=Fault.POWER_CUT, budget=None, seed=0, lanes=False, **more):
+    engine, budget = ModelEngine() if lanes else WithoutLanes(), budget or Budget.by_default(60)
+    return found_by(planned(engine, subject, fault, directory(scratch), budget, seed), **more)
 
 
 def trial(found):

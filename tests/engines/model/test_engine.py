@@ -108,7 +108,7 @@ def test_outcomes_have_their_place_on_the_trial(tmp_path):
         progress=lambda *pair: counts.append(pair),
     )
     events = trial(found).events
-    assert counts == [(done, 6) for done in range(7)]
+    assert list(dict.fromkeys(counts)) == [(done, 6) for done in range(7)]
     assert trial(found).states_tried == 6 < trial(found).states_total
     assert [e.action or e.kind for e in events if e.action != "write"][:5] == [
         *("begin", "open", "flush", "rename", "ack")
@@ -143,16 +143,16 @@ def test_the_seed_decides_the_states(tmp_path):
     assert points(1) == points(1) != points(2)
 
 
-def test_with_no_time_to_spare_only_kills_amid_a_run_of_writes_are_skipped(tmp_path):
+def test_like_writes_are_one_case_and_changes_of_name_are_not(tmp_path):
     def body():
         script_body()
         for number in range(50):
             os.mkdir(str(number))
 
-    script = replacing("file", writes=200)
+    script = replacing("file", writes=300)
     script_body, script.body = script.body, body
     found = findings(script, tmp_path, Fault.KILL, budget=Budget.by_default(optional_s=0))
-    assert trial(found).states_tried < 150 < 400 < trial(found).states_total
+    assert trial(found).states_tried < 70 < 150 < trial(found).states_same
     assert {len(files) for _, files in script.seen} == set(range(1, 52))
 
 

@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import fcntl
-import mmap
 import os
 import platform
 import shutil
@@ -311,34 +310,6 @@ def check_names(tmp_path, folder, staged, final):
         assert all(line.isprintable() for line in state.operations)
 
 
-def through_mmap():
-    put("f", bytes(PAGE))
-    mmap.mmap(os.open("f", os.O_RDWR), PAGE)[:1] = b"x"
-    os.unlink("f")
-
-
-def through_a_mapping_made_writable_later():
-    put("f", bytes(PAGE))
-    LIBC.mmap.restype = ctypes.c_void_p
-    address = LIBC.mmap(None, PAGE, mmap.PROT_READ, mmap.MAP_SHARED, os.open("f", os.O_RDWR), 0)
-    LIBC.mprotect(ctypes.c_void_p(address), PAGE, mmap.PROT_WRITE)
-    ctypes.memset(address, 1, 1)
-    os.unlink("f")
-
-
-def through_aio():
-    setup, submit, wait = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}[platform.machine()]
-    context, data = ctypes.c_ulong(), ctypes.create_string_buffer(b"x")
-    fields = (0, 0, 0, 1, 0, os.open("f", CREATE), ctypes.addressof(data), 1, 0, 0, 0, 0)
-    block = ctypes.create_string_buffer(struct.pack("QIIHhIQQqQII", *fields))
-    assert LIBC.syscall(setup, 1, ctypes.byref(context)) == 0
-    assert (
-        LIBC.syscall(submit, context, 1, ctypes.byref(ctypes.c_void_p(ctypes.addressof(block))))
-        == 1
-    )
-    assert LIBC.syscall(wait, context, 1, 1, ctypes.create_string_buffer(32), None) == 1
-
-
 def raises():
     put("f", b"1")
     raise RuntimeError("boom")
@@ -352,9 +323,6 @@ def dies():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        (through_mmap, "can write to 'f' through mmap"),
-        (through_a_mapping_made_writable_later, "can write to 'f' through mmap"),
-        (through_aio, "'f' holds other bytes"),
         (lambda: os.mkfifo("f"), "is a pipe"),
         (lambda: flush("."), "wrote nothing"),
         (raises, "raised RuntimeError: boom"),

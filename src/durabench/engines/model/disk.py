@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from durabench.engines.extents import Extent, ExtentMap
+from durabench.engines.model.contents import read_range
 from durabench.engines.model.states import TreeEntry
 from durabench.engines.model.trace import DIRECTORY_NAME, PERMISSION_BITS
 from durabench.engines.model.trace_builder import printable
-from durabench.records.sizes import MIB
+from durabench.records.sizes import KIB, MIB
 
-_CHUNK_BYTES = MIB
+_CHUNK_BYTES, _BUFFER_BYTES = MIB, 64 * KIB
 _IS_KIND = {"file": stat.S_ISREG, "directory": stat.S_ISDIR, "symlink": stat.S_ISLNK}
 
 
@@ -91,12 +92,16 @@ def _read(data: BinaryIO, extent: Extent) -> bytes:
 
 
 def _write(item: TreeEntry, data: BinaryIO, path: bytes) -> None:
-    with open(path, "xb") as file:
+    with open(path, "xb", buffering=_BUFFER_BYTES) as file:
+        position_bytes = 0
         for extent in item.extents:
-            file.seek(extent.start)
+            # A seek empties the buffer, and a file may consist of thousands of small extents.
+            if extent.start != position_bytes:
+                file.seek(extent.start)
+            position_bytes = extent.end
             for start in range(extent.start, extent.end, _CHUNK_BYTES):
                 file.write(_read(data, extent.part(start, min(start + _CHUNK_BYTES, extent.end))))
-        if file.tell() != item.size_bytes:
+        if position_bytes != item.size_bytes:
             file.truncate(item.size_bytes)
 
 
@@ -105,9 +110,8 @@ def _holds(item: TreeEntry, data: BinaryIO, path: bytes) -> bool:
     extents = ExtentMap(item.extents)
     with open(path, "rb") as file:
         for offset in range(0, item.size_bytes, _CHUNK_BYTES):
-            expected = bytearray(min(_CHUNK_BYTES, item.size_bytes - offset))
-            for extent in extents.within(offset, offset + len(expected)):
-                expected[extent.start - offset : extent.end - offset] = _read(data, extent)
+            end = min(offset + _CHUNK_BYTES, item.size_bytes)
+            expected = read_range(extents, data, offset, end)
             if file.read(len(expected)) != expected:
                 return False
     return True

@@ -11,9 +11,11 @@ from pydantic import JsonValue
 from durabench.engines.budget import Share
 from durabench.engines.costs import Cost, Pace
 from durabench.engines.engine import Examine, PlannedState, Rebuilt, Recording, T, obstacle_from
-from durabench.engines.model import plans, recording, replay, wording
+from durabench.engines.model import lanes, plans, recording, replay, wording
+from durabench.engines.model.promises import Promises
 from durabench.engines.model.runs import RecordedRun, check_available, recorded
-from durabench.engines.model.states import ModelledState, TreeEntry, fingerprint, tree
+from durabench.engines.model.shrinking import Shrinker
+from durabench.engines.model.states import ModelledState, fingerprint, tree
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Outcome
 from durabench.records.sizes import MIB, format_size
@@ -21,15 +23,15 @@ from durabench.records.verdicts import EngineName, Fault
 from durabench.storage.facts import free_bytes
 from durabench.storage.storage import Storage
 from durabench.subjects.judge import CrashState
+from durabench.subjects.program import Program
 from durabench.subjects.subject import Subject
-from durabench.system.processes import waits
 
 _PLANNERS = {Fault.KILL: plans.kills, Fault.POWER_CUT: plans.power_cuts}
 #: It holds a copy of every byte that the run wrote, one crash state, and the next save on that state.
 _DIRECTORIES_ON_DISK = 3
 #: That comes to about this many saves, for a subject that keeps two.
 _SAVES_ON_DISK = 8
-#: A plan has thousands of optional states. So many are tried by default, and more if they are cheap.
+#: A plan has hundreds of optional states. So many are tried by default, and more if they are cheap.
 _USUAL_STATES, _SMALL_RUN_STATES, _SMALL_RUN_BYTES = 80, 400, MIB
 _CUTS_PER_CALL = 2
 
@@ -76,45 +78,48 @@ class _ModelledStates:
     """The crash states of one recorded run under one fault."""
 
     def __init__(self, run: RecordedRun, subject: Subject, fault: Fault, seed: int) -> None:
-        self._run, self._subject, self._fault = run, subject, fault
+        self._run, self._fault = run, fault
         self._stored = False
-        self._plan = _PLANNERS[fault](run.history, seed)
+        self._promises = Promises(run.verbatim, subject)
+        plan = _PLANNERS[fault](run.history, self._promises, seed)
+        moments = (state.cut for state, required in plan.states.items() if required)
+        shrinker = Shrinker(run.history, self._promises, moments)
+        self._simpler = shrinker.kills if fault is Fault.KILL else shrinker.power_cuts
         data_bytes = os.fstat(run.data.fileno()).st_size
         usual_states = _SMALL_RUN_STATES if data_bytes < _SMALL_RUN_BYTES else _USUAL_STATES
+        scratch = run.root.parent
+        # A lane is a mount of its own, and no file can be renamed or linked from one mount to another.
+        # All the checks of a program read what it had printed from one file.
+        one_by_one = run.history.trace.crosses_root or isinstance(subject, Program)
+        has_lanes = not one_by_one and lanes.available(scratch)
         self.recording = Recording(
-            self._distinct_states(),
-            planned=len(self._plan.states) + self._plan.unplanned,
-            required=sum(self._plan.states.values()) + self._plan.unplanned_required,
+            [self._planned(state, required) for state, required in plan.states.items()],
+            planned=len(plan.states) + plan.unplanned,
+            required=sum(plan.states.values()) + plan.unplanned,
             events=wording.events(run.history.trace),
             name=f"model-{fault}",
             share=Share(usual_states=usual_states),
             shared_copy_bytes=data_bytes,
+            bound=plan.bound,
+            same=plan.same,
+            lane=partial(lanes.lane, scratch) if has_lanes else None,
         )
 
-    def _distinct_states(self) -> Iterator[PlannedState]:
-        """Yield the plan's states, less those with the same files and promise as an earlier one."""
-        promises_by_files: dict[bytes, list[object]] = {}
-        for state, required in self._plan.states.items():
-            waits.tick()
-            items, output = tree(self._run.history, state), self._run.verbatim.output(state.cut)
-            promises = promises_by_files.setdefault(fingerprint(items), [])
-            if (promised := self._subject.promised(output)) in promises:
-                self.recording.planned -= 1
-                self.recording.required -= required
-            else:
-                promises.append(promised)
-                yield PlannedState(partial(self._opened, state, items, output), required)
+    def _planned(self, state: ModelledState, required: bool = False) -> PlannedState:
+        return PlannedState(
+            partial(self._opened, state), required, lambda: map(self._planned, self._simpler(state))
+        )
 
     @contextmanager
-    def _opened(
-        self, state: ModelledState, items: list[TreeEntry], output: bytes
-    ) -> Iterator[CrashState]:
+    def _opened(self, state: ModelledState) -> Iterator[CrashState]:
         history = self._run.history
+        items = tree(history, state)
         yield CrashState(
             self._run.build(items),
-            output,
+            self._promises.output(state.cut),
             wording.point(history, state, killed=self._fault is Fault.KILL),
             state.cut - history.trace.start,
+            digest=fingerprint(items),
             keep=partial(self._keep, state),
         )
 

@@ -10,8 +10,11 @@ import os
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
+from durabench.engines.model.mappings import Mappings
+from durabench.engines.model.queued_io import Rings, aio_changes
 from durabench.engines.model.trace import (
     PERMISSION_BITS,
     Chmod,
@@ -32,6 +35,7 @@ from durabench.system.syscalls.arguments import (
 from durabench.system.syscalls.stopped import StoppedCall, resolve_parent
 from durabench.system.syscalls.table import ACTIONS, Family
 
+_MS_SYNC = 0x4
 _FALLOCATE_PUNCH_HOLE, _FALLOCATE_COLLAPSE_RANGE = 0x2, 0x8
 _FALLOCATE_ZERO_RANGE, _FALLOCATE_INSERT_RANGE = 0x10, 0x20
 _FALLOCATE_KEEP_SIZE, _FALLOCATE_UNSHARE_RANGE, _FALLOCATE_WRITE_ZEROES = 0x1, 0x40, 0x80
@@ -70,6 +74,7 @@ class Observer:
 
     def __init__(self, builder: TraceBuilder) -> None:
         self._builder = builder
+        self.mappings, self.rings = Mappings(builder), Rings()
         self._device = os.stat(builder.root).st_dev
         #: The nodes that were opened with ``O_TMPFILE``, and have not been given a name yet.
         self._unnamed: set[int] = set()
@@ -84,14 +89,24 @@ class Observer:
             "syncfs": self._sync,
             "sync": self._sync,
         }
+        #: These calls are not handled as the rest of their families are.
+        self._handlers_by_name: dict[str, Callable[[StoppedCall], Watch | None]] = {
+            "mprotect": self._protect,
+            "pkey_mprotect": self._protect,
+            "msync": self._msync,
+            "io_submit": self._submit_aio,
+            "io_uring_setup": lambda call: Watch(partial(self.rings.add, call), exclusive=False),
+            "io_uring_enter": self.rings.check_submission,
+        }
 
     def watch(self, call: StoppedCall) -> Watch | None:
         """Examine a call before it runs. Return ``None`` if it adds nothing to the trace.
 
         An exclusive call that has to wait for another is examined again when its turn comes.
         """
+        of_family = self._handlers.get(call.syscall.family, self._directory_change)
         try:
-            return self._handlers.get(call.syscall.family, self._directory_change)(call)
+            return self._handlers_by_name.get(call.name, of_family)(call)
         except _UnknownFileError as error:
             # A call that is still running may have made the file. This one then has to wait, and
             # the file will be known when it is examined again.
@@ -103,12 +118,13 @@ class Observer:
 
         If the call is ``changing`` a file outside the root, that file is marked as unflushed.
         """
-        path = call.first_path()
+        return self._file_at(call.first_path(), call.syscall.operands[0].path is None, changing)
+
+    def _file_at(self, path: str, by_descriptor: bool, changing: bool) -> _TouchedFile | None:
         status = _status(path)
         if not status or not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             return None
         builder = self._builder
-        by_descriptor = call.syscall.operands[0].path is None
         real = os.readlink(path) if by_descriptor else os.path.realpath(path)
         real = real if status.st_nlink else real.removesuffix(" (deleted)")
         node = builder.by_inode.get(inode(status))
@@ -178,14 +194,43 @@ class Observer:
 
     def _map(self, call: StoppedCall) -> Watch | None:
         _, _, protection, flags, *_ = call.arguments
-        writable = bool(protection & mmap.PROT_WRITE)
-        file = None if flags & mmap.MAP_ANONYMOUS else self._file(call, changing=writable)
-        # A mapping of a file that is open for writing can be made writable later, by mprotect.
-        if not file or not (writable or call.position_and_flags()[1] & os.O_RDWR):
+        if flags & mmap.MAP_ANONYMOUS or not _status(call.first_path()):
             return None
-        # Give up now. The file may be deleted before the run ends, and the final comparison with
-        # the real directory would then not show that writes were missed.
-        return Watch(lambda _: unmodelled(f"it can write to {file.label!r} through mmap"))
+        # A mapping of a file that is open for writing can be made writable later, by mprotect.
+        # Any other mapping can neither change its file nor flush it.
+        if not (protection & mmap.PROT_WRITE or call.position_and_flags()[1] & os.O_RDWR):
+            return None
+        if file := self._file(call):
+            return Watch(partial(self.mappings.add, file.node, file.path, call.thread_id))
+        self._unfollowed_outside(call.first_path(), "mmap")
+        return None
+
+    def _protect(self, call: StoppedCall) -> Watch | None:
+        if not self.mappings.any_read_only:
+            return None
+        return Watch(lambda _: self.mappings.note_protection(call.thread_id), exclusive=False)
+
+    def _msync(self, call: StoppedCall) -> Watch | None:
+        address, length_bytes, flags, *_ = call.arguments
+        if not flags & _MS_SYNC:
+            return None
+        flushes = self.mappings.begin_msync(call.thread_id, address, address + length_bytes)
+
+        def record(_: int) -> None:
+            for flush, label in flushes:
+                self._add_flush(flush, call.name, label)
+
+        return Watch(record, exclusive=False) if flushes else None
+
+    def _submit_aio(self, call: StoppedCall) -> None:
+        for path in aio_changes(call):
+            if file := self._file_at(path, by_descriptor=True, changing=False):
+                unmodelled(f"it writes or flushes {file.label!r} through Linux AIO")
+            self._unfollowed_outside(path, "Linux AIO")
+
+    def _unfollowed_outside(self, path: str, way: str) -> None:
+        if status := _status(path):
+            self._builder.unfollowed_outside[inode(status)] = way
 
     def _resize(self, call: StoppedCall) -> Watch | None:
         file = self._file(call)
@@ -265,13 +310,15 @@ class Observer:
         inside = [path for path in changed if builder.inside(os.path.dirname(path))]
         for path in set(changed) - set(inside):
             self._changed_outside(os.path.dirname(path))
-        if not inside:
+        crosses_root = len({builder.inside(path) for path in paths}) > 1
+        if not (inside or crosses_root):
             return None
         labels = [builder.label(path) for path in paths]
         # Look the parents up now, because the call may move a directory that a path leads through.
         parents = {path: _status(os.path.dirname(path)) for path in inside}
 
         def record(_: int) -> None:
+            builder.crosses_root |= crosses_root
             slots = {
                 path: (
                     self._known_node(os.path.dirname(path), parent),

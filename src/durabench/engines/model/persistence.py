@@ -18,6 +18,7 @@ from durabench.engines.model.trace import (
     Resize,
     Write,
 )
+from durabench.engines.model.versions import FileHistory, Operations
 
 
 class History:
@@ -47,17 +48,32 @@ class History:
         self._find_sizes_before()
         self._find_needs()
         self._apply_flushes()
+        self._names = Operations(self.directory_changes, self.durable_at)
+        #: The history of each node's edits, by the node's number.
+        self.files = [
+            FileHistory(self.edits.get(node, {}), self.durable_at)
+            for node in range(len(trace.nodes))
+        ]
+        #: For each edited node, the cuts between which it may have pending edits.
+        self._spans = {
+            node: (min(edits), max(self.durable_at[index] for index in edits))
+            for node, edits in self.edits.items()
+        }
 
     def pending(self, indexes: Iterable[int], cut: int) -> list[int]:
         """Return those of the operations that have happened by the cut, but are not yet durable."""
         return [index for index in indexes if index < cut < self.durable_at[index]]
 
+    def pending_names(self, cut: int) -> list[int]:
+        """Return the directory changes that are pending at a cut."""
+        return self._names.pending(cut)
+
     def pending_edits(self, cut: int) -> dict[int, list[int]]:
         """Return the edits that are pending at a cut, for each node that has any."""
         return {
             node: pending
-            for node, edits in self.edits.items()
-            if (pending := self.pending(edits, cut))
+            for node, (first, last) in self._spans.items()
+            if first < cut < last and (pending := self.files[node].pending(cut))
         }
 
     def undoing(self, pending: list[int], undone: Iterable[int]) -> tuple[int, ...]:
@@ -84,7 +100,7 @@ class History:
                     size_bytes = edit.size_bytes
                 elif isinstance(edit, Write) and edit.source_bytes is not None:
                     self.sizes_before[index] = size_bytes
-                    size_bytes = max(size_bytes, edit.offset_bytes + edit.size_bytes)
+                    size_bytes = max(size_bytes, edit.end_bytes)
 
     def _find_needs(self) -> None:
         """Fill in ``needs``. Directory changes survive in any order, with three exceptions."""
@@ -146,6 +162,9 @@ class History:
             return False
         if flush.scope == "write":
             return index == flush.began_at - 1 or isinstance(change, Resize)
+        if flush.range_bytes and isinstance(change, Write):
+            start_bytes, end_bytes = flush.range_bytes
+            return start_bytes <= change.offset_bytes and change.end_bytes <= end_bytes
         return flush.scope == "all" or not isinstance(change, Chmod)
 
 

@@ -1,8 +1,7 @@
 """Runs a subject under ptrace, and records what it does to the directory.
 
-Calls from native code, threads and child processes are all recorded. Writes through ``mmap``, io_uring
-or Linux AIO make no system call that names a file, so the recorder cannot see them. The engine detects
-those afterwards, by comparing the trace with the real directory.
+Calls from native code, threads and child processes are all recorded. Writes through ``mmap`` make no
+system call, so the mapped files are examined whenever a thread stops at one.
 """
 
 import os
@@ -29,6 +28,7 @@ from durabench.system.processes.children import (
     readable,
 )
 from durabench.system.processes.patience import MOST_TIMEOUTS
+from durabench.system.processes.source_lines import source_of
 from durabench.system.processes.terminal import MOST_OUTPUT_BYTES, Terminal, raw_terminal
 from durabench.system.syscalls import ptrace
 
@@ -61,7 +61,7 @@ def _trace(
     """Fork the subject and trace it. Its failure is returned, to tell it from the tracer's own."""
     ptrace.become_traceable()
     try:
-        with data.open("wb") as data_file, raw_terminal() as terminal:
+        with data.open("w+b") as data_file, raw_terminal() as terminal:
             ours, theirs = map(Channel, socket.socketpair())
             # A plain fork, because `forked` reaps its child, and a tracer must see every stop itself.
             pid = os.fork()
@@ -114,6 +114,8 @@ class _Tracer:
         self._terminal = terminal
         self._builder = builder
         self._observer = Observer(builder)
+        #: The threads of the subject and of all its children.
+        self._threads = {pid}
         #: The watched calls that have started and not yet returned, by thread.
         self._running: dict[int, Watch] = {}
         #: The thread whose exclusive call is running, and the threads that wait to make theirs.
@@ -149,6 +151,8 @@ class _Tracer:
             if time.monotonic() > deadline_s:
                 raise ChildError(f"was still running after {limit_s:.3g} s")
         self._drain()
+        self._observer.mappings.record_stores(self._threads)
+        self._observer.rings.check_polled()
 
     def _drain(self) -> None:
         if printed := self._terminal.drain():
@@ -171,6 +175,10 @@ class _Tracer:
     def _stopped(self, thread_id: int, signal_number: int, event: int) -> None:
         if event == ptrace.EVENT_SECCOMP:
             self._enter(thread_id)
+        elif event in ptrace.EVENTS_OF_NEW_THREADS:
+            # A child has its parent's mappings from now on, though its own first stop may come later.
+            self._threads.add(ptrace.new_thread(thread_id))
+            ptrace.resume(thread_id)
         elif signal_number == ptrace.RETURNED:
             self._leave(thread_id)
         elif event == ptrace.EVENT_STOP and signal_number in _GROUP_STOPS:
@@ -183,6 +191,7 @@ class _Tracer:
         if self._finished:
             return
         call = ptrace.stopped_call(thread_id)
+        self._observer.mappings.record_stores(self._threads)
         try:
             watch = self._observer.watch(call) if call else None
         except OSError:
@@ -205,12 +214,15 @@ class _Tracer:
         """Handle a thread whose watched call has returned, and record the call if it succeeded."""
         result = ptrace.result(thread_id)
         if (watch := self._release(thread_id)) and result >= 0:
+            self._builder.source = source_of(thread_id)
             watch.record(result)
+            self._builder.source = None
             self._alive_at_s = time.monotonic()
         ptrace.resume(thread_id)
 
     def _ended(self, thread_id: int, code: int) -> None:
         self._release(thread_id)
+        self._threads.discard(thread_id)
         if thread_id == self._pid:
             raise ChildError(describe_exit(code))
 

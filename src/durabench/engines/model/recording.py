@@ -8,7 +8,6 @@ import gzip
 import json
 import os
 import re
-import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,8 +59,7 @@ def save(trace: CallTrace, data: BinaryIO, folder: Path, name: str) -> None:
     digest = _digest(data)
     if not (folder / f"{digest}.data").exists():
         with _written_atomically(folder / f"{digest}.data") as file:
-            data.seek(0)
-            shutil.copyfileobj(data, file, MIB)
+            file.writelines(_chunks(data))
     recording = _StoredTrace(format="durabench-trace", version=1, data=digest, trace=trace)
     with _written_atomically(folder / name) as file:
         file.write(gzip.compress(recording.model_dump_json().encode(), _GZIP_LEVEL, mtime=0))
@@ -110,10 +108,17 @@ def _written_atomically(path: Path) -> Iterator[BinaryIO]:
         staged.unlink(missing_ok=True)
 
 
+def _chunks(data: BinaryIO) -> Iterator[bytes]:
+    """Read a whole file without using its position, which forked processes share."""
+    offset_bytes = 0
+    while chunk := os.pread(data.fileno(), MIB, offset_bytes):
+        offset_bytes += len(chunk)
+        yield chunk
+
+
 def _digest(data: BinaryIO) -> str:
     digest = xxhash.xxh3_128()
-    data.seek(0)
-    while chunk := data.read(MIB):
+    for chunk in _chunks(data):
         digest.update(chunk)
     return digest.hexdigest()
 

@@ -52,7 +52,7 @@ def _rebuild(stored: dict[str, Any], fault: Fault, recordings: Path, root: Path)
             history = History(trace)
             if not trace.start <= state.cut <= len(trace.steps):
                 raise ValueError("the cut lies outside it")
-            if not set(state.undone) <= set(history.pending(history.directory_changes, state.cut)):
+            if not set(state.undone) <= set(history.pending_names(state.cut)):
                 raise ValueError("the state undoes what it cannot")
             items = tree(history, state)
             _check_room(items, root.parent)

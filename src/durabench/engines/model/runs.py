@@ -91,7 +91,7 @@ def _verify(run: RecordedRun) -> None:
     if difference:
         unmodelled(
             f"its system calls do not explain what it left ({difference}), so it may write "
-            "through mmap, io_uring or a process that it did not start"
+            "through a 32-bit program or a process that it did not start"
         )
     if all(isinstance(done.change, Print | Flush) for done in trace.steps[trace.start :]):
         raise UntestableError(

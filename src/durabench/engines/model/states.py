@@ -6,8 +6,10 @@ its unflushed changes that come before operation ``v``. So version 0 has only wh
 version whose number is the cut has everything.
 """
 
+from array import array
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 import xxhash
@@ -15,7 +17,7 @@ import xxhash
 from durabench.engines.extents import Extent
 from durabench.engines.model.contents import FileContents
 from durabench.engines.model.persistence import History
-from durabench.engines.model.trace import ROOT, Chmod, Node, Resize, Write
+from durabench.engines.model.trace import ROOT, Node, Resize, Write
 from durabench.records.schema import Count
 
 PAGE_BYTES = 4096
@@ -77,23 +79,18 @@ class TreeEntry:
 
 def version(history: History, node: int, cut: int, number: int) -> FileContents:
     """Return the contents of version ``number`` of a file, at a cut."""
-    return FileContents(
-        change
-        for index, change in history.edits.get(node, {}).items()
-        if _survives(history, index, cut, number) and not isinstance(change, Chmod)
-    )
+    return history.files[node].contents(cut, number)
 
 
 def damage_for(history: History, node: int, cut: int, loss: Loss) -> FileDamage:
     """Return the damage that one of the usual losses does to a file, at a cut."""
     edits = history.edits.get(node, {})
-    pending = history.pending(edits, cut)
-    if loss == "kept" or not pending:
+    if loss == "kept" or not (pending := history.files[node].pending(cut)):
         return FileDamage(node, cut)
     if loss == "missing":
         return FileDamage(node, 0)
     # Writes from before the file was last emptied are gone anyway, so damaging them shows nothing.
-    emptied = max((i + 1 for i in pending if edits[i] == Resize(node, 0)), default=0)
+    emptied = emptied_version(history, pending)
     if loss == "zeroed":
         return FileDamage(node, emptied, version(history, node, cut, cut).size_bytes)
     writes = {i: edit for i in pending if i >= emptied and isinstance(edit := edits[i], Write)}
@@ -103,6 +100,15 @@ def damage_for(history: History, node: int, cut: int, loss: Loss) -> FileDamage:
     return FileDamage(
         node, cut, None, (page_patch(write.offset_bytes + write.size_bytes // 2, index),)
     )
+
+
+def emptied_version(history: History, pending: list[int]) -> int:
+    """Return the version of a file just after the last of these edits that emptied it, or else 0."""
+    for index in reversed(pending):
+        change = history.trace.steps[index].change
+        if isinstance(change, Resize) and not change.size_bytes:
+            return index + 1
+    return 0
 
 
 def page_patch(offset_bytes: int, number: int) -> Patch:
@@ -128,7 +134,9 @@ def tree(history: History, state: ModelledState) -> list[TreeEntry]:
     directory_times_ns: dict[int, int] = {}
     undone = set(state.undone)
     for index, change in history.directory_changes.items():
-        if index < state.cut and index not in undone:
+        if index >= state.cut:
+            break
+        if index not in undone:
             for entry in change.entries:
                 entries[entry.directory][entry.name] = entry.node
                 directory_times_ns[entry.directory] = history.trace.steps[index].time_ns
@@ -161,31 +169,26 @@ def fingerprint(items: list[TreeEntry]) -> bytes:
         names = item.path, first_paths.setdefault(item.number, item.path)
         kind = item.node.kind, item.node.target, item.node.rooted
         status = item.mode, item.time_ns, item.size_bytes
-        digest.update(repr((names, kind, status, item.extents)).encode())
+        digest.update(repr((names, kind, status, len(item.extents))).encode())
+        digest.update(array("Q", chain.from_iterable(item.extents)).tobytes())
     return digest.digest()
-
-
-def _survives(history: History, index: int, cut: int, number: int) -> bool:
-    """Return whether the operation at ``index`` is part of version ``number`` of its file."""
-    return index < cut and (index < number or history.durable_at[index] <= cut)
 
 
 def _item(
     history: History, path: tuple[bytes, ...], damage: FileDamage, cut: int, time_ns: int | None
 ) -> TreeEntry:
     node = history.trace.nodes[damage.node]
-    mode, time_ns = node.mode, time_ns or node.time_ns
-    for index, change in history.edits.get(damage.node, {}).items():
-        if not _survives(history, index, cut, damage.version):
-            continue
-        if isinstance(change, Chmod):
-            mode = change.mode
-        else:
-            time_ns = history.trace.steps[index].time_ns
+    file = history.files[damage.node]
+    mode, last_change = file.mode(cut, damage.version), file.last_change(cut, damage.version)
+    mode = node.mode if mode is None else mode
+    time_ns = time_ns or node.time_ns
+    if last_change is not None:
+        time_ns = history.trace.steps[last_change].time_ns
     contents = version(history, damage.node, cut, damage.version)
     size_bytes = contents.size_bytes if damage.size_bytes is None else damage.size_bytes
     for patch in damage.patches:
         other = version(history, damage.node, cut, patch.version)
         contents.copy_range(other, patch.start_bytes, patch.end_bytes)
-    contents.resize(size_bytes)
+    if damage.patches or damage.size_bytes is not None:
+        contents.resize(size_bytes)
     return TreeEntry(path, damage.node, node, mode, time_ns, size_bytes, tuple(contents.extents))

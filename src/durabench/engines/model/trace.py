@@ -12,13 +12,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from durabench.records.schema import Action, Count
+from durabench.records.schema import Action, Count, SourceLine
 
 #: The node of the folder that holds the directory under test. Recording starts from this parent, so
 #: that a program may replace the directory itself.
 ROOT = 0
 #: The name of the directory under test inside that folder.
 DIRECTORY_NAME = "data"
+
+#: Stands for the call of a write that was made by storing into a memory mapping.
+STORE_CALL = "mmap store"
 
 #: The part of a file's mode that a trace keeps.
 PERMISSION_BITS = 0o777
@@ -49,6 +52,10 @@ class Write:
     #: Where the bytes lie in the data file. ``None`` punches a hole, and leaves the size alone.
     source_bytes: Count | None
     kind: Literal["write"] = "write"
+
+    @property
+    def end_bytes(self) -> int:
+        return self.offset_bytes + self.size_bytes
 
 
 @dataclass(frozen=True)
@@ -95,8 +102,10 @@ class Flush:
     node: Count | None
     #: How many operations had finished when the flush began. It covers only those.
     began_at: Count
-    #: ``all`` is fsync, ``data`` is fdatasync, and ``write`` is the end of a synchronous write.
+    #: ``all`` is fsync, ``data`` is fdatasync or msync, and ``write`` ends a synchronous write.
     scope: Literal["all", "data", "write"] = "all"
+    #: Where the flushed range starts and ends, for an msync of only a part of the file.
+    range_bytes: tuple[Count, Count] | None = None
     kind: Literal["flush"] = "flush"
 
 
@@ -121,6 +130,7 @@ class Operation:
     call: str = ""
     action: Action | None = None
     paths: tuple[str, ...] = ()
+    source: SourceLine | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +142,8 @@ class CallTrace:
     steps: tuple[Operation, ...]
     #: The operations before this index build the starting state, and count as flushed.
     start: Count
+    #: Whether the run renamed or linked a file into the root from outside, or the other way.
+    crosses_root: bool = False
 
     def output(self, cut: int) -> bytes:
         """Return all that was printed in the first ``cut`` operations."""

@@ -22,7 +22,7 @@ from durabench.engines.model.trace import (
     Write,
 )
 from durabench.records.errors import UntestableError
-from durabench.records.schema import Action
+from durabench.records.schema import Action, SourceLine
 from durabench.records.sizes import MIB
 
 _MOST_OPERATIONS = 500_000
@@ -59,11 +59,16 @@ class TraceBuilder:
         self.by_inode: dict[Inode, int] = {}
         #: Whether an inode outside the root has been flushed since it last changed.
         self.flushed_outside: dict[Inode, bool] = {}
+        #: The inodes outside the root that were written in a way that is not followed there, and how.
+        self.unfollowed_outside: dict[Inode, str] = {}
+        self.crosses_root = False
+        #: The line of the user's code that made the call which is being recorded.
+        self.source: SourceLine | None = None
         #: Output that has been read from the terminal, and not yet added as an operation.
         self.output = bytearray()
         #: For each directory, the node that each of its names leads to now.
         self.entries: dict[int, dict[bytes, int]] = {}
-        self._data = data
+        self.data = data
         #: For the hash of each write so far, the offset of its bytes in the data file.
         self._sources: dict[bytes, int] = {}
         self._buffer = memoryview(bytearray(MIB))
@@ -73,9 +78,9 @@ class TraceBuilder:
     def trace(self) -> CallTrace:
         """Finish the data file, and return the whole trace."""
         self.add_output()
-        self._data.truncate()
-        self._data.flush()
-        return CallTrace(tuple(self.nodes), tuple(self.operations), self.start)
+        self.data.truncate()
+        self.data.flush()
+        return CallTrace(tuple(self.nodes), tuple(self.operations), self.start, self.crosses_root)
 
     def inside(self, path: str) -> bool:
         """Return whether a resolved path is the root or lies under it."""
@@ -106,8 +111,9 @@ class TraceBuilder:
         action: Action | None = None,
         *paths: str,
         time_ns: int | None = None,
+        source: SourceLine | None = None,
     ) -> None:
-        """Append an operation. Its time is now, unless ``time_ns`` gives another."""
+        """Append an operation. Its time and its source line are the present ones, unless given."""
         if len(self.operations) >= _MOST_OPERATIONS:
             unmodelled(f"it makes more than {_MOST_OPERATIONS:,} changes")
         for entry in change.entries if isinstance(change, DirectoryChange) else ():
@@ -116,7 +122,8 @@ class TraceBuilder:
             else:
                 self.entries[entry.directory][entry.name] = entry.node
         when_ns = time.time_ns() if time_ns is None else time_ns
-        self.operations.append(Operation(change, when_ns, call, action, paths))
+        source = (source or self.source) if call else None
+        self.operations.append(Operation(change, when_ns, call, action, paths, source))
 
     def add_output(self) -> None:
         """Append the waiting output, with one operation for each line."""
@@ -158,6 +165,8 @@ class TraceBuilder:
         node = self.new_node(path, status)
         began_at, time_ns = len(self.operations), self.nodes[node].time_ns
         if stat.S_ISREG(status.st_mode) and status.st_size:
+            if way := self.unfollowed_outside.get(inode(status)):
+                unmodelled(f"it wrote {label!r} through {way} outside the directory")
             write = self.read_back(node, path, 0, status.st_size)
             self.add(write, "write", "write", label, time_ns=time_ns)
         for name in sorted(os.listdir(path)) if stat.S_ISDIR(status.st_mode) else ():
@@ -175,7 +184,7 @@ class TraceBuilder:
         Reading the file back works for every kind of write, even a copy that the kernel makes
         without passing the bytes through the program's memory.
         """
-        source_bytes, digest = self._data.tell(), xxhash.xxh3_128()
+        source_bytes, digest = self.data.tell(), xxhash.xxh3_128()
         with open(path, "rb", buffering=0) as file:
             file.seek(offset_bytes)
             left_bytes = size_bytes
@@ -184,11 +193,11 @@ class TraceBuilder:
                 if not part:
                     unmodelled("a file is shorter than the calls on it explain")
                 digest.update(part)
-                self._data.write(part)
+                self.data.write(part)
                 left_bytes -= len(part)
         # Equal bytes are stored only once. That saves space, and gives files with equal writes equal
         # extents, so that states can be compared without reading them.
         earlier_bytes = self._sources.setdefault(digest.digest(), source_bytes)
         if earlier_bytes != source_bytes:
-            self._data.seek(source_bytes)
+            self.data.seek(source_bytes)
         return Write(node, offset_bytes, size_bytes, earlier_bytes)

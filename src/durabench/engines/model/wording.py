@@ -6,7 +6,7 @@ from itertools import groupby
 from durabench.engines.model import disk
 from durabench.engines.model.persistence import History
 from durabench.engines.model.states import ModelledState, damage_in, tree, version
-from durabench.engines.model.trace import CallTrace, Operation, Print, Resize, Write
+from durabench.engines.model.trace import STORE_CALL, CallTrace, Operation, Print, Resize, Write
 from durabench.engines.model.trace_builder import printable
 from durabench.engines.timeline import Timeline
 from durabench.records.schema import Event
@@ -20,18 +20,25 @@ def events(trace: CallTrace) -> list[Event]:
     """Return the run's events for the report. The run's first operation has position 1."""
     timeline, output = Timeline(), bytearray()
     sizes_bytes: Counter[int] = Counter()
+    written_bytes: Counter[int] = Counter()
     # The operations that build the starting state have no events, but they give files their sizes.
     for position, operation in enumerate(trace.steps, start=1 - trace.start):
         change, file, overwrites = operation.change, None, None
         if isinstance(change, Write | Resize):
             file, overwrites = change.node, _overwrites(change, sizes_bytes)
+        if isinstance(change, Write):
+            # A file is given its size before it is mapped, and filling in those zeros destroys nothing.
+            if operation.call == STORE_CALL:
+                overwrites = change.offset_bytes < written_bytes[change.node]
+            written_bytes[change.node] = max(written_bytes[change.node], change.end_bytes)
         if position < 1:
             continue
         if isinstance(change, Print):
             output += change.text
             timeline.add_output(output, position)
         elif action := operation.action:
-            timeline.add_call(action, operation.paths, position, operation.call, file, overwrites)
+            call, source = operation.call, operation.source
+            timeline.add_call(action, operation.paths, position, call, file, overwrites, source)
     return timeline.events
 
 
@@ -42,7 +49,7 @@ def _overwrites(change: Write | Resize, sizes_bytes: Counter[int]) -> bool:
         sizes_bytes[change.node] = change.size_bytes
         return change.size_bytes < old_bytes
     if change.source_bytes is not None:
-        sizes_bytes[change.node] = max(old_bytes, change.offset_bytes + change.size_bytes)
+        sizes_bytes[change.node] = max(old_bytes, change.end_bytes)
     return change.offset_bytes < old_bytes
 
 
@@ -92,7 +99,7 @@ def losses(history: History, state: ModelledState) -> list[str]:
     cut = state.cut
     lines = []
     for item in tree(history, state):
-        if not history.pending(history.edits.get(item.number, {}), cut):
+        if not history.files[item.number].pending(cut):
             continue
         damage = damage_in(history, state, item.number)
         whole, name = version(history, item.number, cut, cut), _escaped(disk.label(item.path))
@@ -104,17 +111,11 @@ def losses(history: History, state: ModelledState) -> list[str]:
             lines.append(f"bytes {start:,} to {min(end, item.size_bytes):,} of {name} not written")
         elif data_differs:
             lines.append(f"{name} has its size but not all its data")
-        elif damage.version < cut and _lost_chmod(history, item.number, item.mode, cut):
+        elif history.files[item.number].mode(cut, cut) not in (None, item.mode):
             lines.append(f"chmod {name} undone")
     return lines + [
         f"{_call(history.trace.steps[index])} undone" for index in reversed(state.undone)
     ]
-
-
-def _lost_chmod(history: History, node: int, mode: int, cut: int) -> bool:
-    edits = (edit for index, edit in history.edits[node].items() if index < cut)
-    modes = [edit.mode for edit in edits if not isinstance(edit, Write | Resize)]
-    return bool(modes) and modes[-1] != mode
 
 
 def _escaped(text: str) -> str:

@@ -21,15 +21,31 @@ from durabench.system.syscalls.stopped import StoppedCall
 CONTINUE, UNTIL_RETURN, LISTEN = 7, 24, 0x4208
 #: Why a thread has stopped, as ``stop_event`` gives it.
 EVENT_SECCOMP, EVENT_STOP = 7, 128
+#: The events of a thread that has just started another, by ``fork``, ``vfork`` or ``clone``.
+EVENTS_OF_NEW_THREADS = (1, 2, 3)
 #: The stop signal of a thread whose call has returned.
 RETURNED = 0x85
 #: Makes ``waitpid`` report threads as well as processes.
 WAIT_ALL = 0x40000000
 
+_FAMILIES: set[table.Family] = {
+    *("open", "write", "clone", "map", "resize", "chmod", "flush", "syncfs", "sync"),
+    *("rename", "link", "symlink", "mknod", "mkdir", "delete", "submit"),
+}
+#: These calls can make a mapping of a file writable.
+_PROTECTING = (
+    table.Syscall("mprotect", "map", 10, 226, ()),
+    table.Syscall("pkey_mprotect", "map", 329, 288, ()),
+)
 #: The calls that stop for the tracer, by number.
-_STOPPED = table.all_except({"close", "flush_range", "sigaction"})
+_STOPPED = {
+    number: syscall
+    for number, syscall in (table.all_except(()) | table.on_request()).items()
+    if syscall.family in _FAMILIES or syscall.name == "msync"
+}
+_STOPPED |= {getattr(call, platform.machine()): call for call in _PROTECTING if _STOPPED}
 
-_SEIZE, _GET_SYSCALL_INFO = 0x4206, 0x420E
+_GET_EVENT_MESSAGE, _SEIZE, _GET_SYSCALL_INFO = 0x4201, 0x4206, 0x420E
 _MARK_RETURNS, _FOLLOW_FORK, _FOLLOW_VFORK, _FOLLOW_CLONE = 0x1, 0x2, 0x4, 0x8
 _TAKE_SECCOMP_STOPS, _KILL_ON_TRACER_EXIT = 0x80, 0x100000
 _FOLLOW_CHILDREN = _FOLLOW_FORK | _FOLLOW_VFORK | _FOLLOW_CLONE
@@ -80,6 +96,8 @@ def _condition(syscall: table.Syscall) -> Condition | None:
         return Condition(syscall.flags_argument, Match.HAS_ANY_BIT, (CHANGING_OPEN,))
     if syscall.name == "mmap":
         return Condition(argument=3, match=Match.HAS_ANY_BIT, values=(mmap.MAP_SHARED,))
+    if syscall.name.endswith("mprotect"):
+        return Condition(argument=2, match=Match.HAS_ANY_BIT, values=(mmap.PROT_WRITE,))
     if syscall.name == "ioctl":
         return Condition(argument=1, match=Match.EQUALS, values=(FICLONE, FICLONERANGE))
     return None
@@ -88,6 +106,13 @@ def _condition(syscall: table.Syscall) -> Condition | None:
 def stop_event(wait_status: int) -> int:
     """Return the ptrace event in a stopped thread's wait status. Zero means an ordinary signal."""
     return wait_status >> _EVENT_SHIFT
+
+
+def new_thread(thread_id: int) -> int:
+    """Return the id of the thread or process that a stopped thread has just started."""
+    message = ctypes.c_ulong()
+    _request(_GET_EVENT_MESSAGE, thread_id, 0, ctypes.addressof(message))
+    return message.value
 
 
 def resume(thread_id: int, how: int = CONTINUE, signal_number: int = 0) -> None:
