@@ -22,7 +22,11 @@ from durabench.system.processes.symptoms import harness_work
 
 #: The load after the next save is compared with this many earlier steps too, to name a rollback.
 _EARLIER_STEPS = 2
-_NEXT_SAVE = "the next save"
+_LOAD, _NEXT_SAVE = "load", "the next save"
+#: It stands for the acknowledged step until the very first save has been acknowledged.
+NOTHING_ACKED = -1
+#: With nothing to lose, a job may fail to start if it mends the cause. It gets this many starts in all.
+_STARTS = 3
 
 
 def judge_loaded(acked_step: int, shards: Sequence[Loaded | None]) -> Judgement:
@@ -42,6 +46,16 @@ def judge_loaded(acked_step: int, shards: Sequence[Loaded | None]) -> Judgement:
         detail = f"loaded step {step}, but step {acked_step} was acknowledged"
         return Judgement(Verdict.ROLLED_BACK, acked_step, step, detail)
     return Judgement(Verdict.INTACT, acked_step, step)
+
+
+def _judge_start(acked_step: int, shards: Sequence[Loaded | None]) -> Judgement:
+    """As ``judge_loaded``, but a job to which nothing was promised may find no checkpoint."""
+    judgement = judge_loaded(acked_step, shards)
+    if acked_step != NOTHING_ACKED or judgement.verdict is not Verdict.LOST:
+        return judgement
+    if any(shards):
+        return Judgement(Verdict.CORRUPT, detail="some ranks loaded a step, and others got None")
+    return Judgement(Verdict.INTACT)
 
 
 def load_failed(acked_step: int, error: ChildError, place: Workplace) -> Judgement:
@@ -93,7 +107,10 @@ class RestartedJob:
 
         Raises ``NotToBlameError`` if the job fails through no fault of the strategy or its files.
         """
-        judgement, stage, error = self._restart(acked_step, steps, then_save)
+        for _ in range(_STARTS if acked_step == NOTHING_ACKED else 1):
+            judgement, stage, error = self._restart(acked_step, steps, then_save)
+            if stage != _LOAD or not error or error.symptoms.hung:
+                break
         if error:
 
             def fails_again() -> bool:
@@ -107,13 +124,16 @@ class RestartedJob:
 
     def _restart(self, acked_step: int, steps: Sequence[int], then_save: bool) -> _Restart:
         ranks, timeout_s = len(self.shards), self.timeout_s
-        judgement, stage, failure = None, "load", None
+        judgement, stage, failure = None, _LOAD, None
         try:
             with forked_group(ranks, partial(self._be_rank, steps=steps), timeout_s) as group:
-                judgement = judge_loaded(acked_step, group.receive(timeout_s))
-                if judgement.verdict.unsafe or judgement.loaded_step is None or not then_save:
+                judgement = _judge_start(acked_step, group.receive(timeout_s))
+                if judgement.verdict.unsafe or not then_save:
                     return _Restart(judgement, stage)
-                next_step, stage = judgement.loaded_step + 1, _NEXT_SAVE
+                # A job that found no checkpoint begins again with its first step.
+                loaded_step = judgement.loaded_step
+                next_step = min(steps) if loaded_step is None else loaded_step + 1
+                stage = _NEXT_SAVE
                 group.send(next_step)
                 group.receive(timeout_s)
                 stage = "the load after the next save"
@@ -127,6 +147,9 @@ class RestartedJob:
             trouble, failure = f"{stage} {error}", error
         except BrokenPipeError:
             trouble = f"the process died before {stage}"
+        if judgement is None and acked_step == NOTHING_ACKED:
+            never = Judgement(Verdict.STUCK, detail=f"the job cannot start again: {trouble}")
+            return _Restart(never, stage, failure)
         if judgement is None:
             return _Restart(Judgement(Verdict.LOST, acked_step, None, trouble), stage, failure)
         stuck = Judgement(Verdict.STUCK, acked_step, judgement.loaded_step, trouble)

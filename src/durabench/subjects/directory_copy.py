@@ -1,0 +1,136 @@
+"""A directory's files held in memory, from which the same directory can be made any number of times."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from durabench.records.errors import UntestableError
+
+#: A directory that is still changing is read again, up to this many times.
+_MOST_READINGS = 50
+
+
+@dataclass(frozen=True)
+class CopiedFile:
+    """A file, folder or symbolic link. Two are equal if they have the same type, mode and contents."""
+
+    mode: int
+    #: A file's bytes, or where a symbolic link leads.
+    data: bytes = field(repr=False)
+    attributes: tuple[tuple[str, bytes], ...]
+    time_ns: int = field(compare=False)
+    #: Hard links to one file share it.
+    inode: int = field(compare=False)
+
+
+@dataclass(frozen=True)
+class DirectoryCopy:
+    """All that lay under a directory at one moment."""
+
+    #: Each path is relative to the directory, and comes after its parent.
+    files: Mapping[str, CopiedFile]
+    #: Where the directory was.
+    origin: Path
+
+    @classmethod
+    def of(cls, directory: Path, earlier: "DirectoryCopy | None" = None) -> "DirectoryCopy":
+        """Copy a directory. The bytes that it has in common with an ``earlier`` copy are held once.
+
+        Another thread of a paused writer may be finishing a call, so a reading counts only if nothing
+        has changed by its end.
+        """
+        known = {file.inode: file.data for file in earlier.files.values()} if earlier else {}
+        for _ in range(_MOST_READINGS):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                listed = dict(_listing(directory))
+                files = {p: _read(directory / p, status, known) for p, status in listed.items()}
+                if _versions(listed.items()) == _versions(_listing(directory)):
+                    return cls(files, directory)
+        raise UntestableError(
+            "The directory kept changing while the writer was paused.",
+            "Let nothing but the strategy write there.",
+        )
+
+    @property
+    def size_bytes(self) -> int:
+        return sum({file.inode: len(file.data) for file in self.files.values()}.values())
+
+    @property
+    def names_its_origin(self) -> bool:
+        """Whether some file holds the directory's own path, and so would be wrong anywhere else."""
+        origin = os.fsencode(self.origin)
+        return any(origin in f.data for f in self.files.values() if stat.S_ISREG(f.mode))
+
+    def with_contents(self, contents: Mapping[int, bytes]) -> "DirectoryCopy":
+        """Return a copy in which the files with these inodes have other bytes."""
+        files = {
+            path: replace(file, data=contents.get(file.inode, file.data))
+            for path, file in self.files.items()
+        }
+        return DirectoryCopy(files, self.origin)
+
+    def restore(self, directory: Path) -> None:
+        """Make the files in the empty ``directory``. An absolute link into the origin leads there too."""
+        first_paths: dict[int, Path] = {}
+        for name, file in self.files.items():
+            path = directory / name
+            if stat.S_ISDIR(file.mode):
+                path.mkdir()
+            elif stat.S_ISLNK(file.mode):
+                path.symlink_to(self._moved(os.fsdecode(file.data), directory))
+            elif file.inode and file.inode in first_paths:
+                os.link(first_paths[file.inode], path)
+            else:
+                first_paths[file.inode] = path
+                path.write_bytes(file.data)
+            for attribute, value in file.attributes:
+                os.setxattr(path, attribute, value)
+        # Some loaders resume from the newest file. Children come first, as a mode may forbid entry.
+        for name, file in reversed(list(self.files.items())):
+            path = directory / name
+            os.utime(path, ns=(file.time_ns, file.time_ns), follow_symlinks=False)
+            if path.lstat().st_mode != file.mode:
+                path.chmod(stat.S_IMODE(file.mode))
+
+    def _moved(self, target: str, directory: Path) -> str:
+        if Path(target).is_relative_to(self.origin):
+            return str(directory / Path(target).relative_to(self.origin))
+        return target
+
+
+def _listing(directory: Path, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the files, folders and symbolic links. Pipes and sockets hold nothing, and are left out."""
+    for name in sorted(os.listdir(directory / prefix)):
+        path = os.path.join(prefix, name)
+        status = os.lstat(directory / path)
+        if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            yield path, status
+        if stat.S_ISDIR(status.st_mode):
+            yield from _listing(directory, path)
+
+
+def _versions(listing: Iterable[tuple[str, os.stat_result]]) -> list[tuple[str, int, int, int]]:
+    return [(path, status.st_ino, status.st_size, status.st_mtime_ns) for path, status in listing]
+
+
+def _read(path: Path, status: os.stat_result, known: Mapping[int, bytes]) -> CopiedFile:
+    data = b""
+    if stat.S_ISREG(status.st_mode):
+        data = path.read_bytes()
+    elif stat.S_ISLNK(status.st_mode):
+        data = os.fsencode(os.readlink(path))
+    if known.get(status.st_ino) == data:
+        data = known[status.st_ino]
+    return CopiedFile(status.st_mode, data, _attributes(path), status.st_mtime_ns, status.st_ino)
+
+
+def _attributes(path: Path) -> tuple[tuple[str, bytes], ...]:
+    """Return the extended attributes that a program has set, where the filesystem has any."""
+    try:
+        names = sorted(os.listxattr(path, follow_symlinks=False))
+        return tuple((name, os.getxattr(path, name)) for name in names if name.startswith("user."))
+    except OSError:
+        return ()
