@@ -11,7 +11,10 @@ class CauseKind(Enum):
 
     CHANGES_VALUES = auto()
     SORTS_AS_TEXT = auto()
+    DELETES_NEEDED_FILE = auto()
     HIDES_ERROR = auto()
+    NOT_RESET_AFTER_ERROR = auto()
+    WRITES_IN_LOAD = auto()
     TRIPS_OVER_LEFTOVERS = auto()
     COPIES_INTO_PLACE = auto()
     COPIES_INSTEAD_OF_RENAMING = auto()
@@ -29,6 +32,11 @@ class CauseKind(Enum):
     EXPOSES_INCOMPLETE_FILE = auto()
     COUNTS_ON_UNFLUSHED_NAME = auto()
     LOADS_TEMPORARY_FILE = auto()
+    LETS_SAVES_OVERLAP = auto()
+    PREFERS_HIGHEST_STEP = auto()
+    ORDERS_BY_TIME = auto()
+    TRUSTS_DAMAGED_DATA = auto()
+    HIDES_DAMAGE = auto()
 
 
 @dataclass(frozen=True)

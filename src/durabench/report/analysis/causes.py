@@ -8,23 +8,20 @@ them all. When none fits, the report gives no cause, since a wrong guess would s
 import re
 from collections.abc import Sequence
 
-from durabench.records.schema import Action, Event, Outcome, Target
+from durabench.records.schema import Event, Outcome, Target
 from durabench.records.targets import option_without_flushes
-from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
-from durabench.report.analysis import data_causes, name_causes
+from durabench.records.verdicts import NAMED_FAULTS, EngineName, Fault, Reason, Verdict
+from durabench.report.analysis import data_causes, job_causes, name_causes
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.crash_evidence import CrashEvidence
-from durabench.report.analysis.event_index import failed_call
-from durabench.report.analysis.file_roles import FileRoles, file_roles
+from durabench.report.analysis.event_index import EventIndex
+from durabench.report.analysis.file_roles import NOTHING_WHOLE, FileRoles, file_roles
+from durabench.report.analysis.named_causes import named_cause
 from durabench.report.analysis.unflushed import unflushed_after
 
 _DIGITS = re.compile(r"[0-9]+")
 #: A longer list of mistakes would be no help in finding the one that matters.
 _MOST_MISTAKES_NAMED = 3
-_ADVICE_BY_FAILED_ACTION: dict[Action | None, str] = {
-    "write": " Check the count that each write returns, too: on a full disk it falls short.",
-    "flush": " Do not retry an fsync: the second may succeed although the data is gone.",
-}
 
 
 def likely_cause(
@@ -42,11 +39,36 @@ def likely_cause(
     if not outcome.verdict.unsafe:
         return None
     if outcome.fault is Fault.NONE:
-        return _changed_values(outcome) or _sorted_as_text(outcome, events)
+        return (
+            _changed_values(outcome)
+            or _sorted_as_text(outcome, events)
+            or job_causes.deleted_while_needed(outcome, events)
+        )
+    if outcome.fault in NAMED_FAULTS:
+        if outcome.reason is Reason.WRITER_FAILED:
+            return None
+        # The states among stale steps are kills, so they may also show any mistake that a kill does.
+        as_a_kill = outcome.fault is Fault.STALE and outcome.verdict in NOTHING_WHOLE
+        if (cause := named_cause(outcome, events)) or not as_a_kill:
+            return cause
     if outcome.reason is Reason.HID_ERROR:
-        return _hidden_error(outcome, events)
+        return job_causes.hidden_error(outcome, events)
+    if cause := job_causes.after_failed_save(outcome, events):
+        return cause
     target = target or Target(name="", filesystem=outcome.filesystem)
     roles = roles or file_roles([(events, others)])
+    cause = _cause_in_the_files(outcome, events, target, others, roles)
+    before = events[: EventIndex(events).events_before(outcome)]
+    return job_causes.blamed_on_load(cause, before) if cause else None
+
+
+def _cause_in_the_files(
+    outcome: Outcome,
+    events: Sequence[Event],
+    target: Target,
+    others: Sequence[Outcome],
+    roles: FileRoles,
+) -> Cause | None:
     crash = CrashEvidence(outcome, events, target, others, roles)
     if outcome.reason is Reason.UNMOUNTABLE:
         return _flushes_disabled(crash)  # No order of calls can keep a filesystem from mounting.
@@ -116,6 +138,9 @@ def _first_that_fits(crash: CrashEvidence) -> Cause | None:
 def _changed_values(outcome: Outcome) -> Cause | None:
     if outcome.verdict is not Verdict.CORRUPT or outcome.reason is not Reason.WRONG_VALUES:
         return None
+    # A missing snapshot shows in ordinary saves. Values that only a scenario changes have another cause.
+    if outcome.scenario:
+        return None
     return Cause(
         CauseKind.CHANGES_VALUES,
         (),
@@ -143,19 +168,6 @@ def _sorted_as_text(outcome: Outcome, events: Sequence[Event]) -> Cause | None:
                 "Compare steps as numbers, or pad them with zeros.",
             )
     return None
-
-
-def _hidden_error(outcome: Outcome, events: Sequence[Event]) -> Cause:
-    """Name no file, because the outcome already says which call failed."""
-    call = failed_call(outcome, events)
-    return Cause(
-        CauseKind.HIDES_ERROR,
-        (),
-        "The save hid the error and reported success.",
-        "Let the error reach the caller, and keep the old checkpoint until the new one is whole."
-        + _ADVICE_BY_FAILED_ACTION.get(call.action if call else None, ""),
-        call=call,
-    )
 
 
 def _flushes_disabled(crash: CrashEvidence) -> Cause | None:

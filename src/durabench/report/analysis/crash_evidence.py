@@ -321,6 +321,18 @@ class CrashEvidence:
             for file in (*self.damaged_files.values(), *set_aside)
         )
 
+    def may_clear_a_leftover(self, deletion: Deletion) -> bool:
+        """Return whether a scenario may have started with the deleted file as a crash's leftover."""
+        if not self.outcome.scenario or deletion.written_by:
+            return False
+        staged = {
+            file.first_path for path, file in self.at_end.files.items() if file.first_path != path
+        }
+        if deletion.path in staged - self.at_end.files.keys():
+            return True
+        since = range(deletion.position, self.outcome.position or 0)
+        return any(o.verdict is Verdict.INTACT and o.position in since for o in self._others)
+
     def _file_that_turns_the_check(self, files: dict[str, TracedFile]) -> str | None:
         """Pick out the one damaged file that an audit's check depends on, if the verdicts show it.
 

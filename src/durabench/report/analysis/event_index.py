@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from durabench.records.schema import Event, Outcome
-from durabench.records.verdicts import Fault
+from durabench.records.verdicts import NAMED_FAULTS, Fault
 
 
 class EventIndex:
@@ -28,7 +28,7 @@ class EventIndex:
         if outcome.position is None:
             return 0
         count, step = bisect.bisect_right(self._positions, outcome.position), outcome.acked_step
-        if step is None:
+        if step is None or outcome.fault in NAMED_FAULTS:
             return count
         # A step may be saved twice. The last of its acknowledgements that had come is then meant.
         own = [through for through, acked in self._acks if acked == step]
@@ -36,7 +36,8 @@ class EventIndex:
         later = [through for through, _ in self._acks if through > through_own]
         if later and (own or step < (self._acks[0][1] or 0)):
             count = min(count, later[0] - 1)
-        return max(count, through_own)
+        # What a job acknowledged after a failed call is not in the recording.
+        return count if outcome.fault is Fault.IO_ERROR else max(count, through_own)
 
 
 def failed_call(outcome: Outcome, events: Sequence[Event]) -> Event | None:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from durabench.records.cells import CellResult, Row, SearchResult
 from durabench.records.schema import Event, Outcome, Trial
-from durabench.records.verdicts import EngineName, Verdict
+from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.analysis.additions import Addition, additions, blamed_call
 from durabench.report.analysis.cause_kinds import Cause
 from durabench.report.analysis.causes import likely_cause
@@ -109,6 +109,9 @@ def _example(search: SearchResult, verdict: Verdict) -> Failure:
         if alike and Row.of(control) == Row.of(states[0]):
             events = next((t.events for t in search.file.trials if t.id == control.trial), [])
             return Failure(search, (smallest or states)[0], likely_cause(control, events))
+    if states[0].fault is Fault.OVERLAP and _fails_under_kills(search):
+        # Overlapping saves are killed too, and that may be all that is wrong here.
+        return Failure(search, (smallest or states)[0], None)
     # The earlier a fault strikes in its trial, the fewer files there are to suspect.
     earliest = {o.trial: o for o in sorted(states, key=lambda o: o.position or 0, reverse=True)}
     sample = [*states[:: max(1, len(states) // _STATES_TO_EXAMINE)], *earliest.values()]
@@ -120,6 +123,11 @@ def _example(search: SearchResult, verdict: Verdict) -> Failure:
         if explained := [(state, cause) for state, cause in causes if cause]:
             return Failure(search, *min(explained, key=lambda pair: _vagueness(pair[1])))
     return Failure(search, (smallest or states)[0], None)
+
+
+def _fails_under_kills(search: SearchResult) -> bool:
+    row, kills = Row.of(search.outcomes[0]), search.file.outcomes
+    return any(o.fault is Fault.KILL and o.verdict.unsafe and Row.of(o) == row for o in kills)
 
 
 def _vagueness(cause: Cause) -> tuple[int, int, int]:

@@ -55,6 +55,7 @@ def _harmful_deletions(crash: CrashEvidence) -> list[Deletion]:
         and crash.may_be_read(deletion.path)
         and not crash.damage.surely_undid(deletion.position)
         and not crash.damage_may_explain_more_than(deletion)
+        and not crash.may_clear_a_leftover(deletion)
         # A file that no event shows was a checkpoint only if a save makes its name again.
         and (not deletion.unseen or deletion.path in crash.at_end.files)
     ]

@@ -80,8 +80,12 @@ def _made_by(call: Event | None) -> str:
 
 
 def _in_a_sentence(outcome: Outcome) -> str:
-    point = outcome.point.rstrip(".")
-    sentence = f"{_FAULT_SUBJECTS[outcome.fault]} {point}." if _is_a_time(outcome) else f"{point}."
+    point = outcome.point
+    sentence = (
+        f"{_FAULT_SUBJECTS[outcome.fault]} {point}."
+        if _is_a_time(outcome)
+        else f"{point[0].upper()}{point[1:]}."
+    )
     if outcome.acked_step is None:
         return sentence
     if outcome.loaded_step is not None:
