@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from durabench.engines.block.needs import check_available
@@ -102,3 +103,10 @@ def left_behind(folder):
             if str(folder) in (device / "loop/backing_file").read_text():
                 things.append(device)
     return things
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

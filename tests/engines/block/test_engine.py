@@ -1,6 +1,7 @@
 """The engine's records and budgets, and what it does when it, or its subject, goes wrong."""
 
 import errno
+import itertools
 import os
 import signal
 import time
@@ -12,6 +13,7 @@ import pytest
 
 from durabench.engines.block import fuse, recorder, selfcheck, worker
 from durabench.engines.block.needs import check_available
+from durabench.engines.budget import Budget
 from durabench.engines.search import search
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.schema import Outcome, Trial
@@ -20,10 +22,18 @@ from durabench.records.verdicts import Verdict
 from durabench.storage.filesystems import parse_filesystem
 from durabench.storage.images import check_options
 from durabench.subjects.judgement import Judgement
+from durabench.subjects.subject import Progress
 from durabench.system.linux import mounts
 from durabench.system.processes.children import call_forked, forked
 from durabench.system.scratch.folders import remove_tree
-from tests.engines.block.subjects import Replacing, findings, left_behind, payload, require
+from tests.engines.block.subjects import (
+    Replacing,
+    findings,
+    is_alive,
+    left_behind,
+    payload,
+    require,
+)
 from tests.support.searches import found_by, limited, outcomes, planned_cuts, verdict
 
 EXT4 = parse_filesystem("ext4")
@@ -84,6 +94,30 @@ def test_a_torn_write_is_found_in_a_file_that_is_never_resized(tmp_path):
     assert "torn" in outcomes(found)[-1].point
 
 
+def test_the_default_search_of_a_save_in_focus_reaches_its_last_call(tmp_path):
+    class PrunesItsOnlyCopy(Replacing):
+        """The first save ends by deleting its file, which only a later commit makes durable."""
+
+        focus = 1
+
+        def save(self, directory, data):
+            super().save(directory, data)
+            if data == self.payloads[1]:
+                (directory / "model").unlink()
+
+        def progress(self, output):
+            return Progress(in_focus=output.count(b"begin") == self.focus)
+
+    subject = PrunesItsOnlyCopy(SAFE, 16 * KIB, steps=3)
+    cuts = planned_cuts(subject, "ext4", tmp_path, Budget.by_default(optional_s=0))
+    assert verdict(found_by(cuts, Verdict.LOST)) is Verdict.LOST
+    subject.focus = 3
+    found = found_by(cuts)
+    assert {outcome.acked_step for outcome in outcomes(found)} == {2, 3}
+    assert verdict(found) is Verdict.INTACT
+    assert all(t.bound and t.required_tried == t.required_total for t in trials(found).values())
+
+
 def test_what_is_printed_before_a_flush_is_judged_before_it(tmp_path):
     class Hasty(Replacing):
         """Acknowledges, and at once flushes by a call at which the gate does not stop."""
@@ -106,8 +140,8 @@ def test_a_budget_of_states_is_kept_to(tmp_path, states):
     found = findings(small(), "ext4", tmp_path, states=states)
     assert len(outcomes(found)) == sum(t.states_tried for t in trials(found).values()) == states
     assert all(trial.states_total > trial.states_tried for trial in trials(found).values())
-    # Neither of the two schedules that a pass needs is left out of the count.
-    assert all(trials(found)[name].required_total for name in ("quiet", "commits"))
+    # None of the schedules is left out of the count.
+    assert all(trials(found)[name].required_total for name in ("quiet", "commits", "write-back"))
     assert trials(found)["commits"].required_tried == states // 2
 
 
@@ -117,7 +151,7 @@ def test_a_budget_of_states_is_kept_to(tmp_path, states):
 )
 def test_no_time_at_all_does_not_make_an_unsafe_save_look_safe(tmp_path, recipe, expected):
     found = findings(small(recipe), "ext4", tmp_path, seconds=1e-9)
-    assert (verdict(found), len(outcomes(found))) == (expected, 6)
+    assert (verdict(found), len(outcomes(found))) == (expected, 9)
 
 
 def test_the_same_files_are_judged_once_and_at_the_path_of_the_run(tmp_path):
@@ -258,7 +292,7 @@ def test_two_searches_at_once_keep_to_themselves(tmp_path):
         return closing(search(planned_cuts(small(recipe), "ext4", tmp_path, limited(6))))
 
     with cuts(SAFE) as safe, cuts("overwrite") as unsafe:
-        pairs = list(zip(safe, unsafe, strict=True))
+        pairs = list(itertools.zip_longest(safe, unsafe))
     assert verdict([first for first, _ in pairs]) is Verdict.INTACT
     assert verdict([second for _, second in pairs]) is Verdict.LOST
 
@@ -276,17 +310,10 @@ def test_even_sigkill_leaves_no_mount_or_loop_device(tmp_path):
         family = psutil.Process(harness.pid).children(recursive=True)
         os.kill(harness.pid, signal.SIGKILL)
         deadline_s = time.monotonic() + 30
-        while any(map(alive, family)) and time.monotonic() < deadline_s:
+        while any(map(is_alive, family)) and time.monotonic() < deadline_s:
             time.sleep(0.02)
-        assert not any(map(alive, family))
+        assert not any(map(is_alive, family))
     remove_tree(tmp_path / "scratch")
-
-
-def alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,8 @@ class Disk:
     loop: loops.Loop
     filesystem: FilesystemSpec
     point: Path
+    #: The log for the writes to a crash state, which the next state reuses.
+    overlay: Path
 
     def load(self, contents: DiskContents) -> None:
         """Replace what the disk holds, once its filesystem is unmounted."""
@@ -73,12 +75,17 @@ def _open_unnamed(root: int) -> None:
 
 
 @contextmanager
-def attached_disk(recorder: Recorder, filesystem: FilesystemSpec, folder: Path) -> Iterator[Disk]:
-    """Yield an empty disk that ``recorder`` serves. Its files and mount point go in ``folder``."""
-    file, point = folder / "disk", folder / "mount"
+def attached_disk(
+    recorder: Recorder, filesystem: FilesystemSpec, folder: Path, point: Path | None = None
+) -> Iterator[Disk]:
+    """Yield an empty disk that ``recorder`` serves. Its files go in ``folder``.
+
+    So does its mount point, unless ``point`` gives another.
+    """
+    file, overlay, point = folder / "disk", folder / "overlay", point or folder / "mount"
     file.touch()
     point.mkdir(exist_ok=True)
-    recorder.load(DiskContents(ExtentMap(), (), folder / "overlay", indexed=False))
+    recorder.load(DiskContents(ExtentMap(), (), overlay, indexed=False))
     with ExitStack() as stack:
         # Our descriptor is closed at once, so that the recorder holds the only one. If it dies, the
         # kernel then fails every request, and nobody waits for ever.
@@ -86,4 +93,4 @@ def attached_disk(recorder: Recorder, filesystem: FilesystemSpec, folder: Path) 
             options = (f"fd={device.fileno()}", *fuse.MOUNT_OPTIONS)
             stack.enter_context(mounts.mounted("fuse", "durabench", options, file))
             recorder.connect(device.fileno())
-        yield Disk(recorder, stack.enter_context(loops.attached(file)), filesystem, point)
+        yield Disk(recorder, stack.enter_context(loops.attached(file)), filesystem, point, overlay)

@@ -60,7 +60,9 @@ class BlockEngine:
         check_available(filesystem)
         with scratch_folder(storage.directory) as folder:
             yield from supervised(
-                lambda disk, alive: examine(BlockTrials(subject, disk, folder, seed).record(alive)),
+                lambda disk, lane_disks, alive: examine(
+                    BlockTrials(subject, disk, lane_disks, folder, seed).record(alive)
+                ),
                 subject,
                 filesystem,
                 folder,

@@ -60,10 +60,11 @@ class File(Protocol):
 class Connection:
     """An open ``/dev/fuse``, whose requests are answered from a ``File``."""
 
-    def __init__(self, descriptor: int, file: File) -> None:
+    def __init__(self, descriptor: int, file: File, flushes: bool) -> None:
+        """Without ``flushes`` the first one is refused as unsupported, and the kernel sends no more."""
         os.set_blocking(descriptor, False)
         self._descriptor = descriptor
-        self._file = file
+        self._file, self._flushes = file, flushes
         self._request = memoryview(mmap.mmap(-1, REQUEST_BYTES + _HEADER_ROOM_BYTES))
         self._reply = memoryview(mmap.mmap(-1, REQUEST_BYTES))
 
@@ -97,7 +98,7 @@ class Connection:
             offset, length = _TRANSFER.unpack_from(body)
             self._file.write(offset, body[_TRANSFER.size : _TRANSFER.size + length])
             return struct.pack("=I4x", length)
-        if operation == _FSYNC:
+        if operation == _FSYNC and self._flushes:
             self._file.flush()
             return b""
         if operation == _FALLOCATE:

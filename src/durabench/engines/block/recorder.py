@@ -9,11 +9,13 @@ import mmap
 import os
 import select
 import shutil
+import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from durabench.engines.block import fuse
 from durabench.engines.block.log import ENTRY, Kind, data_path, index_path
@@ -36,6 +38,8 @@ _RESERVE_BYTES = 16 * MIB
 _ROOM_CHECK_INTERVAL_BYTES = 4 * MIB
 _HOLD_POLL_S = 0.002
 _IDLE_POLL_MS = 500
+#: A borrowed handle waits this long for an answer. The lender ends a stalled recorder much sooner.
+_ANSWER_WAIT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,9 @@ class _LoggedDisk:
                 raise OSError(errno.ENODATA, "a log is cut short")
         into[done:] = memoryview(_ZEROS)[: len(into) - done]
 
+    def locate(self, ranges: Sequence[range]) -> list[list[Extent]]:
+        return [list(self._extents.within(part.start, part.stop)) for part in ranges]
+
     def write(self, offset: int, data: memoryview) -> None:
         while _now_ms() < self._shared[_HELD_UNTIL_MS]:
             time.sleep(_HOLD_POLL_S)
@@ -127,7 +134,7 @@ def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
         data, offset = data[written:], offset + written
 
 
-def _serve(channel: Channel, size_bytes: int, shared: "memoryview[int]") -> None:
+def _serve(channel: Channel, size_bytes: int, shared: "memoryview[int]", flushes: bool) -> None:
     """Run the recorder's main loop, which answers the kernel and the engine in turn."""
     # The mounted filesystem needs this process to write its dirty pages back. If this process waited
     # for that write-back to free some memory, both would hang.
@@ -145,14 +152,16 @@ def _serve(channel: Channel, size_bytes: int, shared: "memoryview[int]") -> None
                 except EOFError:
                     poller.unregister(descriptor)
                 continue
-            message = channel.receive()
+            message, answer = channel.receive(), None
             if isinstance(message, DiskContents):
                 disk.load(message)
+            elif isinstance(message, list):
+                answer = disk.locate(message)
             elif message == "connect":
                 device = channel.receive_descriptor()
-                connections[device] = fuse.Connection(device, disk)
+                connections[device] = fuse.Connection(device, disk, flushes)
                 poller.register(device, select.POLLIN)
-            channel.send(None)
+            channel.send(answer)
 
 
 class Recorder:
@@ -161,18 +170,28 @@ class Recorder:
     The process exits at its first error. The kernel then fails every request, so nothing hangs.
     """
 
-    def __init__(self, child: Child, shared: "memoryview[int]") -> None:
-        self.child = child
-        self._shared = shared
+    def __init__(self, channel: Channel, page: int) -> None:
+        """``page`` is a descriptor for the memory that the recorder shares."""
+        self._channel, self._page = channel, page
+        self._shared = _mapped(page)
+
+    def lend(self, borrower: Channel) -> None:
+        """Let the process at the other end, which calls ``borrowed``, use this recorder."""
+        borrower.send_descriptor(self._channel.fileno())
+        borrower.send_descriptor(self._page)
+
+    @classmethod
+    @contextmanager
+    def borrowed(cls, lender: Channel) -> Iterator["Recorder"]:
+        with socket.socket(fileno=lender.receive_descriptor()) as end:
+            end.settimeout(_ANSWER_WAIT_S)
+            with open(lender.receive_descriptor(), "rb", buffering=0) as page:
+                yield cls(Channel(end), page.fileno())
 
     @property
     def requests(self) -> int:
         """How many requests the new log holds. Each is counted before the kernel gets its reply."""
         return self._shared[_REQUESTS]
-
-    @property
-    def stalled(self) -> bool:
-        return time.monotonic() - self._shared[_HEARTBEAT_MS] / 1000 > STALL_S
 
     def hold_writes(self, duration_s: float) -> None:
         """Delay all writes until this long from now. This replaces any earlier hold."""
@@ -186,17 +205,23 @@ class Recorder:
         """Replace what the disk holds. Nothing may be mounted from it."""
         self._ask(contents)
 
+    def locate(self, ranges: list[range]) -> list[list[Extent]]:
+        """Return the parts of the logs that ranges of the disk now hold. The new log is the last."""
+        located: list[list[Extent]] = self._ask(ranges)
+        return located
+
     def check(self) -> None:
         """Raise ``UntestableError`` unless every request so far was served."""
         self._ask("check")
 
-    def _ask(self, message: object, descriptor: int | None = None) -> None:
+    def _ask(self, message: object, descriptor: int | None = None) -> Any:
         try:
-            self.child.channel.send(message)
+            self._channel.send(message)
             if descriptor is not None:
-                self.child.channel.send_descriptor(descriptor)
-            if self.child.channel.receive() is None:
-                return
+                self._channel.send_descriptor(descriptor)
+            # Any other answer tells of an exception in the recorder.
+            if isinstance(answer := self._channel.receive(), list | None):
+                return answer
         except (EOFError, OSError):
             pass
         raise self.failure()
@@ -215,22 +240,41 @@ class Recorder:
         )
 
 
+class OwnRecorder(Recorder):
+    """The handle of the process that started the recorder, and that must end it if it stalls."""
+
+    def __init__(self, child: Child, page: int) -> None:
+        super().__init__(child.channel, page)
+        self.child = child
+
+    @property
+    def failed(self) -> bool:
+        stalled = time.monotonic() - self._shared[_HEARTBEAT_MS] / 1000 > STALL_S
+        return stalled or self.child.exited()
+
+
+def _mapped(page: int) -> "memoryview[int]":
+    return memoryview(mmap.mmap(page, mmap.PAGESIZE)).cast("q")
+
+
 @contextmanager
-def recorder(size_bytes: int) -> Iterator[Recorder]:
-    """Start a recorder process for a disk of this size.
+def recorder(size_bytes: int, flushes: bool = True) -> Iterator[OwnRecorder]:
+    """Start a recorder process for a disk of this size. A disk that no one cuts needs no ``flushes``.
 
     Start it before any mount that it will serve, and outside that mount's namespace. The last process
     to hold a mount flushes it as it dies, so a recorder that held one would wait for itself.
     """
-    shared = memoryview(mmap.mmap(-1, mmap.PAGESIZE)).cast("q")
-    shared[_HEARTBEAT_MS] = _now_ms()
 
     def body(channel: Channel) -> None:
         try:
             with suppress(EOFError):
-                _serve(channel, size_bytes, shared)
+                _serve(channel, size_bytes, shared, flushes)
         except OSError as error:
             shared[_ERRNO] = error.errno or errno.EIO
 
-    with forked(body) as child:
-        yield Recorder(child, shared)
+    with open(os.memfd_create("durabench-recorder"), "r+b", buffering=0) as page:
+        page.truncate(mmap.PAGESIZE)
+        shared = _mapped(page.fileno())
+        shared[_HEARTBEAT_MS] = _now_ms()
+        with forked(body) as child:
+            yield OwnRecorder(child, page.fileno())

@@ -19,10 +19,11 @@ from durabench.engines.block.trace import BlockTrace, Mark
 from durabench.engines.budget import Share
 from durabench.records.errors import UntestableError
 from durabench.records.names import quoted
-from durabench.records.schema import WRITE_BACK_LABEL
+from durabench.records.schema import WRITE_BACK_LABEL, SourceLine
 from durabench.subjects.subject import Subject
 from durabench.system.linux.mounts import write_back
 from durabench.system.processes.children import ChildError
+from durabench.system.processes.source_lines import source_of
 from durabench.system.syscalls.calls import FileCall
 from durabench.system.syscalls.interceptor import POLL_S, SyscallInterceptor, intercepted
 
@@ -53,22 +54,30 @@ class Schedule:
     force: Force | None
     #: Its part of what the earlier schedules have left of a budget.
     share: Share
-    #: Whether a pass needs its states. Without either of the first two, an unsafe save can look safe.
-    required: bool
 
 
 SCHEDULES = (
-    Schedule("quiet", None, Share(required=1 / 2, optional=1 / 3), required=True),
-    Schedule("commits", COMMIT, Share(optional=2 / 3), required=True),
-    Schedule("write-back", WRITE_BACK, Share(), required=False),
+    Schedule("quiet", None, Share(required=1 / 2, optional=1 / 3)),
+    Schedule("commits", COMMIT, Share(required=3 / 4, optional=2 / 3)),
+    Schedule("write-back", WRITE_BACK, Share()),
 )
 
 
 class _Marker:
     """Collects the marks of one run, and forces its commits and write-backs."""
 
-    def __init__(self, disk: Disk, interceptor: SyscallInterceptor, neighbour: int) -> None:
+    def __init__(
+        self,
+        disk: Disk,
+        subject: Subject,
+        schedule: Schedule,
+        interceptor: SyscallInterceptor,
+        neighbour: int,
+    ) -> None:
         self.marks: list[Mark] = []
+        #: Whether the subject is in a save under test. Nothing is forced in the others.
+        self.in_focus = subject.progress(b"").in_focus
+        self._subject, self._schedule = subject, schedule
         self._disk, self._interceptor, self._neighbour = disk, interceptor, neighbour
         self._output_bytes = 0
         #: How many requests the disk had served when the subject began its latest print.
@@ -86,6 +95,11 @@ class _Marker:
     def note_output(self) -> None:
         """Add a mark for any new output."""
         if new := self._interceptor.output[self._output_bytes :]:
+            was_in_focus = self.in_focus
+            self.in_focus = self._subject.progress(bytes(self._interceptor.output)).in_focus
+            if was_in_focus and not self.in_focus and self._schedule.force:
+                # Nothing will be forced before the next call, and the last one must have its turn.
+                self.force(self._schedule.force)
             self._output_bytes += len(new)
             text = new.decode(errors="replace").replace(str(self._disk.point / DIRECTORY), "{dir}")
             printed = quoted(text.strip()) if text.strip() else "the end of a line"
@@ -97,6 +111,7 @@ class _Marker:
         label: str,
         call: FileCall | None = None,
         at: int | None = None,
+        source: SourceLine | None = None,
     ) -> None:
         """Add a mark after the requests so far, or after the first ``at`` requests."""
         self._printing_at = None
@@ -109,6 +124,7 @@ class _Marker:
                 action=call.action if call else None,
                 paths=tuple(map(_as_utf8, call.paths)) if call else (),
                 synchronous=call.synchronous if call else False,
+                source=source,
             )
         )
 
@@ -161,7 +177,7 @@ def record(
         write_back(neighbour.fileno())
         start = disk.recorder.requests
         with intercepted(subject.run, root / DIRECTORY, subject.timeout_s) as interceptor:
-            marker = _Marker(disk, interceptor, neighbour.fileno())
+            marker = _Marker(disk, subject, schedule, interceptor, neighbour.fileno())
             _follow(interceptor, marker, schedule, alive)
         # The commit goes first, because a rename loses its file when the new name becomes durable
         # before the data does.
@@ -189,11 +205,13 @@ def _follow(
         worth_forcing = call and _worth_forcing(call, writes)
         # Held writes wait for their commit only until the next call, or the end of the run.
         due = marker.due_s < (math.inf if call or interceptor.finished else time.monotonic())
-        if schedule.force and (worth_forcing or due):
+        if schedule.force and ((worth_forcing and marker.in_focus) or due):
             marker.force(schedule.force)
         if call:
-            marker.add("call", str(call), call)
-            if schedule.force == COMMIT:
+            # Among thousands of like writes, a few show which line makes them.
+            source = source_of(call.notification.thread_id) if worth_forcing else None
+            marker.add("call", str(call), call, source=source)
+            if schedule.force == COMMIT and marker.in_focus:
                 marker.hold_writes_for(call)
             interceptor.allow(call)
     interceptor.kill()

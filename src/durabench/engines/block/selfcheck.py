@@ -54,7 +54,7 @@ def _survivors(disk: Disk, folder: Path) -> set[str]:
     requests = read_log(log)[:cut]
     last_flush = max(index for index, request in enumerate(requests) if request.kind is Kind.FLUSH)
     extents = replayed(requests[:last_flush], _ONLY_LOG)
-    disk.load(DiskContents(extents, (log,), folder / "overlay", indexed=False))
+    disk.load(DiskContents(extents, (log,), disk.overlay, indexed=False))
     with disk.mounted() as root:
         files = (root / "flushed", root / "unflushed")
         survived = {path.name for path in files if path.exists() and path.read_bytes() == data}

@@ -14,11 +14,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from durabench.engines.block.log import DiskRequest, Kind, replayed
 from durabench.engines.extents import ExtentMap
 from durabench.engines.timeline import Timeline
-from durabench.records.schema import Action, Count, Event
+from durabench.records.schema import Action, Count, Event, SourceLine
 from durabench.records.sizes import format_size
 
 #: A crash state's extents point into two logs: that of the starting state, and that of the run.
 BASE_LOG, TRIAL_LOG = 0, 1
+
+#: A request that arrives only in part: its index, and the range of its bytes that is lost.
+Torn = tuple[int, int, int]
 
 
 class Mark(BaseModel):
@@ -35,6 +38,8 @@ class Mark(BaseModel):
     paths: tuple[str, ...] = ()
     #: The call is a write that flushes its own bytes.
     synchronous: bool = False
+    #: The line of the user's code that made the call, if that is known.
+    source: SourceLine | None = None
 
     @property
     def system_call(self) -> str:
@@ -85,9 +90,9 @@ class BlockTrace:
     start: int
     output: bytes = b""
 
-    def disk(self, base: ExtentMap, cut: Cut) -> ExtentMap:
-        """Return the disk as a cut leaves it, given the disk from before the run."""
-        disk = replayed(self.requests[: cut.flushed], TRIAL_LOG, base)
+    def disk(self, earlier: ExtentMap, cut: Cut, served: int = 0) -> ExtentMap:
+        """Return the disk as a cut leaves it, given the disk after ``served`` of the run's requests."""
+        disk = replayed(self.requests[served : cut.flushed], TRIAL_LOG, earlier)
         for index in cut.arrived():
             lost = cut.torn[1:] if cut.torn and cut.torn[0] == index else None
             self.requests[index].apply(disk, TRIAL_LOG, lost)
@@ -101,9 +106,8 @@ class BlockTrace:
         """Say in one line where the cut struck, and what it lost."""
         # Collect the last call and, in order, the last output and the last commit that followed it.
         last: dict[str, Mark] = {}
-        for mark in self.marks[: cut.marks]:
-            if mark.kind in ("call", "end"):
-                last.clear()
+        calls = (i for i in reversed(range(cut.marks)) if self.marks[i].kind in ("call", "end"))
+        for mark in self.marks[next(calls, 0) : cut.marks]:
             last.pop(mark.kind, None)
             last[mark.kind] = mark
         if not last.keys() - {"commit"}:
@@ -139,9 +143,10 @@ class BlockTrace:
             elif item.kind == "commit":
                 timeline.events.append(Event(position=position, kind="commit", label=item.label))
             elif item.action:
-                timeline.add_call(item.action, item.paths, position, item.system_call)
+                call = item.paths, position, item.system_call
+                timeline.add_call(item.action, *call, source=item.source)
                 if item.synchronous:
-                    timeline.add_call("flush", item.paths, position, item.system_call)
+                    timeline.add_call("flush", *call, source=item.source)
         return timeline.events
 
     def operations(self, cut: Cut) -> list[str]:

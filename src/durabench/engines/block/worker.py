@@ -1,7 +1,8 @@
 """The processes of a block search, and the watch that is kept over them.
 
-Three take part. The recorder serves the disk. A worker mounts that disk and runs the search, in a mount
-namespace that dies with it. The caller only watches those two, so that it can always be interrupted.
+The recorder serves the disk. A worker mounts that disk and runs the search, in a mount namespace that
+dies with it. The caller only watches those two, and the recorders that it lends to the worker's lanes,
+so that it can always be interrupted.
 """
 
 import dataclasses
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from durabench.engines.block.disk import Disk, attached_disk
+from durabench.engines.block.lanes import LaneDisks, Lender, lending
 from durabench.engines.block.needs import BANKS_IN_LOGS, apparent_disk_bytes
-from durabench.engines.block.recorder import Recorder, recorder
+from durabench.engines.block.recorder import OwnRecorder, Recorder, recorder
 from durabench.engines.block.selfcheck import self_check
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.sizes import MIB
@@ -30,8 +32,8 @@ from durabench.system.processes.children import (
 )
 
 _T = TypeVar("_T")
-#: What the worker does, given the disk and a function to call as a sign of life.
-Work = Callable[[Disk, Callable[[], None]], Iterator[_T]]
+#: What the worker does, given the disk, those for its lanes, and a function to call as a sign of life.
+Work = Callable[[Disk, LaneDisks, Callable[[], None]], Iterator[_T]]
 
 #: The subject bounds its own waits, of which one state has up to four. The worker counts as hung only
 #: after those, the time for a mount, and the time to write its logs at this speed.
@@ -56,12 +58,18 @@ def supervised(
     """Yield what ``work`` yields in the worker. A fault of the engine's own is an ``UntestableError``."""
     writing_s = BANKS_IN_LOGS * subject.size_bytes / _SLOWEST_BYTES_PER_S
     silence_s = _WAITS_PER_STATE * subject.timeout_s + _MOUNT_S + writing_s
+    disk_bytes = apparent_disk_bytes(subject.size_bytes)
+
+    def be_worker(channel: Channel) -> None:
+        _be_worker(channel, work, filesystem, served, lender.disks, folder)
+
     with (
-        recorder(apparent_disk_bytes(subject.size_bytes)) as served,
-        forked(lambda channel: _be_worker(channel, work, filesystem, served, folder)) as worker,
+        recorder(disk_bytes) as served,
+        lending(disk_bytes, folder) as lender,
+        forked(be_worker) as worker,
     ):
         try:
-            while (message := _next_message(worker, served, silence_s)) is not _Signal.DONE:
+            while (message := _next_message(worker, served, lender, silence_s)) is not _Signal.DONE:
                 if isinstance(message, ChildError):
                     raise message
                 if message is _Signal.SELF_CHECKED:
@@ -71,18 +79,23 @@ def supervised(
         except BaseException:
             # A worker that waits for the disk cannot die until the recorder's death fails the wait.
             served.child.kill()
+            lender.end_all()
             raise
 
 
-def _next_message(worker: Child, served: Recorder, silence_s: float) -> Any:
+def _next_message(worker: Child, served: OwnRecorder, lender: Lender, silence_s: float) -> Any:
     deadline_s = time.monotonic() + silence_s
     try:
-        while not readable([worker.channel.fileno()], _POLL_S) and not worker.exited():
-            if served.stalled or served.child.exited():
+        while True:
+            ready = readable([worker.channel.fileno(), *lender.descriptors], _POLL_S)
+            lender.attend(ready)
+            if worker.channel.fileno() in ready or worker.exited():
+                return worker.receive(_SIGN_OF_LIFE_S)
+            lender.check()
+            if served.failed:
                 raise served.failure()
             if time.monotonic() > deadline_s:
                 raise ChildError(f"hung for {silence_s:.0f} s")
-        return worker.receive(_SIGN_OF_LIFE_S)
     except ChildError as error:
         raise UntestableError(
             f"The block engine's worker {error}.", "Check the free memory, and run again."
@@ -90,7 +103,12 @@ def _next_message(worker: Child, served: Recorder, silence_s: float) -> Any:
 
 
 def _be_worker(
-    channel: Channel, work: Work[_T], filesystem: FilesystemSpec, served: Recorder, folder: Path
+    channel: Channel,
+    work: Work[_T],
+    filesystem: FilesystemSpec,
+    served: Recorder,
+    lane_disks: LaneDisks,
+    folder: Path,
 ) -> None:
     told_s = time.monotonic()
 
@@ -107,7 +125,7 @@ def _be_worker(
                 plain = FilesystemSpec(filesystem.name)
                 self_check(dataclasses.replace(disk, filesystem=plain), folder)
                 channel.send(_Signal.SELF_CHECKED)
-            for finding in work(disk, alive):
+            for finding in work(disk, lane_disks, alive):
                 channel.send(finding)
     except Exception as error:
         # If the disk underneath has failed, that is the cause of whatever else went wrong.

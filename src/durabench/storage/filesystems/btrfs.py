@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 
 from durabench.records.sizes import MIB
+from durabench.storage.filesystems.btrfs_trees import redundant_writes
 from durabench.storage.filesystems.row import (
     CannotCopyError,
     Features,
@@ -119,5 +120,6 @@ BTRFS = Filesystem(
         _NO_COMPRESS_FL: "compress=no",
         _NO_COW_FL: "nodatacow",
     },
+    redundant_writes=redundant_writes,
     overhead_bytes=1024 * MIB,
 )

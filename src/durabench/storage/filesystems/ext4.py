@@ -6,6 +6,7 @@ from pathlib import Path
 from durabench.records.sizes import KIB
 from durabench.storage.devices import device_name, opened_device
 from durabench.storage.filesystems.e2fsck import PACKAGE, repair_if_unjournalled
+from durabench.storage.filesystems.ext4_journal import redundant_writes
 from durabench.storage.filesystems.ext4_superblock import (
     HAS_JOURNAL,
     has_journal,
@@ -166,6 +167,9 @@ EXT4 = Filesystem(
     unlisted_options=_unlisted_options,
     attribute_options={_JOURNAL_DATA_FL: "data=journal"},
     check_at_boot=repair_if_unjournalled,
+    redundant_writes=redundant_writes,
+    plain_extents=True,
+    mounts_twins=True,
     # This overrides the superblock, which mke2fs.conf or a recording could have set to panic.
     own_options=("errors=continue",),
 )

@@ -2,9 +2,10 @@
 
 import fcntl
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from durabench.records.sizes import MIB
 from durabench.system.linux.loops import Loop
@@ -17,6 +18,16 @@ Features = Mapping[str, FeatureValue]
 
 class CannotCopyError(Exception):
     """The target has a property that no image can have. The message completes "The target ..."."""
+
+
+class DiskWrite(NamedTuple):
+    """A write that a filesystem sent to its disk, with its place among all that it sent."""
+
+    number: int
+    start: int
+    size_bytes: int
+    #: Returns some of its bytes, given an offset from its start and a length.
+    read: Callable[[int, int], bytes]
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,13 @@ class Filesystem:
     check_at_boot: Callable[[Loop], None] = lambda loop: None
     #: The options that every scratch image is mounted with, ahead of those that were asked for.
     own_options: tuple[str, ...] = ()
+    #: Takes a run's writes, split at the disk's flushes. It returns those that are known to make no
+    #: difference to what is recovered, whether they arrive, are torn or are lost before the next flush.
+    redundant_writes: Callable[[Sequence[Sequence[DiskWrite]]], Iterable[DiskWrite]] = lambda _: ()
+    #: A file's bytes lie on the device where FIEMAP says, and reading them checks nothing.
+    plain_extents: bool = False
+    #: Two copies of one image can be mounted at the same time, and are never taken for each other.
+    mounts_twins: bool = False
     #: The room that an image needs beyond its files, for the journal, the reserves and the least
     #: size that mkfs accepts.
     overhead_bytes: int = 512 * MIB

@@ -103,4 +103,6 @@ XFS = Filesystem(
     carried="wsync allocsize logbufs",
     # Two crash states of one recording have the same UUID, and may be mounted at the same time.
     own_options=("nouuid",),
+    mounts_twins=True,
+    plain_extents=True,
 )
