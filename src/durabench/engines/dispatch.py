@@ -113,6 +113,9 @@ class Dispatcher:
                 yield from self._confirm(judged, place)
             else:
                 yield judge_here(waiting.popleft(), self._judge)
+        if self._lanes == 1:
+            # A twin may have hidden a failure, just as it may have caused one.
+            yield from self._look_again(list(self._passed))
 
     def _confirm(self, failure: JudgedState, place: Place) -> Iterator[Turn]:
         """Judge alone a state that failed in a lane. If it passes, find out why it failed.
@@ -134,9 +137,6 @@ class Dispatcher:
                 break
         else:
             self.unexplained = failure
-        # A twin may have hidden a failure, just as it may have caused one.
-        yield from self._look_again(list(self._passed))
-        self._passed.clear()
 
     def _look_again(self, states: list[PlannedState]) -> Iterator[Turn]:
         """Judge states alone that have passed before, up to the first that now fails."""
@@ -161,8 +161,10 @@ class Dispatcher:
                 if lanes.has_idle:
                     lanes.begin(index)
         self._judge.forget()
-        found = filter(None, map(lanes.judged, range(len(sample))))
-        return any(judged.judgement.verdict.unsafe for judged in found)
+        indexes = range(len(sample))
+        found = filter(None, map(lanes.judged, indexes))
+        # A collision can look like a shortage on the machine, which is an error and has no verdict.
+        return any(map(lanes.met_error, indexes)) or any(j.judgement.verdict.unsafe for j in found)
 
 
 def _take(states: Iterator[PlannedState], waiting: deque[PlannedState]) -> bool:

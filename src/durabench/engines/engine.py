@@ -60,7 +60,8 @@ class Recording:
     same: int = 0
     #: A *lane* is a forked process that opens and judges states while other lanes do the same. Each
     #: enters this block with its own number, and gets a place of its own until the block ends. It is
-    #: ``None`` if the states must be opened one by one, in the process that made the recording.
+    #: ``None`` if the states must be opened one by one, in the process that made the recording. That
+    #: process opens some states in any case, outside this block and only while no lane runs.
     lane: Callable[[int], AbstractContextManager[object]] | None = None
 
     @classmethod

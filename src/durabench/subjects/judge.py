@@ -15,7 +15,8 @@ from durabench.subjects.judgement import Judgement
 from durabench.subjects.subject import Subject
 
 #: Stores what a replay needs in a folder, under the search's name. It returns the locator by which the
-#: engine finds the state again, or ``None`` if the state cannot be kept.
+#: engine finds the state again, or ``None`` if the state cannot be kept. It may be called at any time
+#: while the recording lasts, even after other states have been opened.
 Keep = Callable[[Path, str], dict[str, JsonValue] | None]
 
 
