@@ -8,14 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from durabench.records.errors import UntestableError
+from durabench.records.sizes import GIB, format_size
 
 #: A directory that is still changing is read again, up to this many times.
 _MOST_READINGS = 50
+#: The holes of a sparse file count too, since they are read as zeros.
+_MOST_BYTES = GIB
 
 
 @dataclass(frozen=True)
 class CopiedFile:
-    """A file, folder or symbolic link. Two are equal if they have the same type, mode and contents."""
+    """A file of any type. Two are equal if they have the same type, mode and contents."""
 
     mode: int
     #: A file's bytes, or where a symbolic link leads.
@@ -45,9 +48,10 @@ class DirectoryCopy:
         known = {file.inode: file.data for file in earlier.files.values()} if earlier else {}
         for _ in range(_MOST_READINGS):
             with suppress(FileNotFoundError, NotADirectoryError):
-                listed = dict(_listing(directory))
+                listed = dict(listing(directory))
+                _check_size(listed.values())
                 files = {p: _read(directory / p, status, known) for p, status in listed.items()}
-                if _versions(listed.items()) == _versions(_listing(directory)):
+                if _versions(listed.items()) == _versions(listing(directory)):
                     return cls(files, directory)
         raise UntestableError(
             "The directory kept changing while the writer was paused.",
@@ -81,6 +85,8 @@ class DirectoryCopy:
                 path.mkdir()
             elif stat.S_ISLNK(file.mode):
                 path.symlink_to(self._moved(os.fsdecode(file.data), directory))
+            elif not stat.S_ISREG(file.mode):
+                os.mknod(path, file.mode)
             elif file.inode and file.inode in first_paths:
                 os.link(first_paths[file.inode], path)
             else:
@@ -101,19 +107,26 @@ class DirectoryCopy:
         return target
 
 
-def _listing(directory: Path, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
-    """Yield the files, folders and symbolic links. Pipes and sockets hold nothing, and are left out."""
+def listing(directory: Path, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+    """Yield each relative path with its status, parents first."""
     for name in sorted(os.listdir(directory / prefix)):
         path = os.path.join(prefix, name)
         status = os.lstat(directory / path)
-        if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-            yield path, status
+        yield path, status
         if stat.S_ISDIR(status.st_mode):
-            yield from _listing(directory, path)
+            yield from listing(directory, path)
 
 
-def _versions(listing: Iterable[tuple[str, os.stat_result]]) -> list[tuple[str, int, int, int]]:
-    return [(path, status.st_ino, status.st_size, status.st_mtime_ns) for path, status in listing]
+def _check_size(statuses: Iterable[os.stat_result]) -> None:
+    if sum({status.st_ino: status.st_size for status in statuses}.values()) > _MOST_BYTES:
+        raise UntestableError(
+            f"The strategy's files are longer than the {format_size(_MOST_BYTES)} that can be copied.",
+            "Have it reserve less space while it is tested.",
+        )
+
+
+def _versions(listed: Iterable[tuple[str, os.stat_result]]) -> list[tuple[str, int, int, int]]:
+    return [(path, status.st_ino, status.st_size, status.st_mtime_ns) for path, status in listed]
 
 
 def _read(path: Path, status: os.stat_result, known: Mapping[int, bytes]) -> CopiedFile:
@@ -124,10 +137,10 @@ def _read(path: Path, status: os.stat_result, known: Mapping[int, bytes]) -> Cop
         data = os.fsencode(os.readlink(path))
     if known.get(status.st_ino) == data:
         data = known[status.st_ino]
-    return CopiedFile(status.st_mode, data, _attributes(path), status.st_mtime_ns, status.st_ino)
+    return CopiedFile(status.st_mode, data, attributes_of(path), status.st_mtime_ns, status.st_ino)
 
 
-def _attributes(path: Path) -> tuple[tuple[str, bytes], ...]:
+def attributes_of(path: Path) -> tuple[tuple[str, bytes], ...]:
     """Return the extended attributes that a program has set, where the filesystem has any."""
     try:
         names = sorted(os.listxattr(path, follow_symlinks=False))

@@ -16,6 +16,7 @@ from durabench.records.verdicts import Reason, Verdict
 from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
 from durabench.subjects.blame import NotToBlameError, Workplace
 from durabench.subjects.judgement import Judgement
+from durabench.subjects.reloads import Reloads, contents_digest
 from durabench.system.processes.children import Channel, ChildError
 from durabench.system.processes.groups import barrier, call_group, forked_group
 from durabench.system.processes.symptoms import harness_work
@@ -27,6 +28,7 @@ _LOAD, _NEXT_SAVE = "load", "the next save"
 NOTHING_ACKED = -1
 #: With nothing to lose, a job may fail to start if it mends the cause. It gets this many starts in all.
 _STARTS = 3
+_RELOADS = Reloads()
 
 
 def judge_loaded(acked_step: int, shards: Sequence[Loaded | None]) -> Judgement:
@@ -138,8 +140,7 @@ class RestartedJob:
                 group.receive(timeout_s)
                 stage = "the load after the next save"
                 again = group.receive(timeout_s) if self.strategy.stateless else None
-            again = again or call_group(ranks, partial(self._reload, step=next_step), timeout_s)
-            after = judge_loaded(next_step, again)
+            after = judge_loaded(next_step, again) if again else self._judge_reload(next_step)
             if after.verdict is Verdict.INTACT:
                 return _Restart(judgement, stage)
             trouble = f"{stage} did not return it: {after.detail}"
@@ -154,6 +155,19 @@ class RestartedJob:
             return _Restart(Judgement(Verdict.LOST, acked_step, None, trouble), stage, failure)
         stuck = Judgement(Verdict.STUCK, acked_step, judgement.loaded_step, trouble)
         return _Restart(stuck, stage, failure)
+
+    def _judge_reload(self, step: int) -> Judgement:
+        """Load the next save in new processes, unless the very same files have passed that before."""
+        digest = contents_digest(self.place.directory)
+        banks = tuple((shard.bank, shard.directory) for shard in self.shards)
+        key = self.strategy.build, banks, step, digest
+        if key in _RELOADS:
+            return Judgement(Verdict.INTACT, step, step)
+        loaded = call_group(len(self.shards), partial(self._reload, step=step), self.timeout_s)
+        judgement = judge_loaded(step, loaded)
+        if digest and judgement.verdict is Verdict.INTACT:
+            _RELOADS.add(key)
+        return judgement
 
     def _be_rank(self, channel: Channel, rank: int, steps: Sequence[int]) -> None:
         """Load, and when told to, train a step and save it over whatever the crash left."""

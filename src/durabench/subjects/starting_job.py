@@ -9,6 +9,7 @@ from pathlib import Path
 
 from durabench.banks.bank import Bank
 from durabench.subjects.strategy import StrategySubject, save_step
+from durabench.system.file_clock import wait_for_next_file_time
 from durabench.system.processes.groups import barrier
 from durabench.system.processes.symptoms import harness_work
 
@@ -39,4 +40,5 @@ class StartingJob(StrategySubject):
         say(LOADED_LINE)
         save_step(strategy, bank, first.step, say_unless_begin)
         for save in later:
+            wait_for_next_file_time()
             save_step(strategy, bank, save.step, say)

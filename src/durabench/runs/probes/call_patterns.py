@@ -18,7 +18,6 @@ from durabench.records.schema import Action
 from durabench.subjects.directory_copy import DirectoryCopy
 
 _DIGITS = re.compile(r"[0-9]+")
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,10 @@ class SeenCall:
 
 def seen(paused: PausedCall) -> SeenCall | None:
     """Describe the call, or return ``None`` if it only reads."""
-    call, notification = paused.call, paused.call.notification
-    flags = notification.syscall.flags_argument
-    if call.action == "read" or (flags and not notification.arguments[flags] & _WRITING):
+    call = paused.call
+    if call.action == "read":
         return None
-    return SeenCall(call.action, call.paths, notification.thread_id)
+    return SeenCall(call.action, call.paths, call.notification.thread_id)
 
 
 def same_calls(first: Sequence[SeenCall], second: Sequence[SeenCall], clean: DirectoryCopy) -> bool:
@@ -81,16 +79,16 @@ def differences(state: DirectoryCopy, clean: DirectoryCopy) -> set[str]:
 class Likeness:
     """Gives equal keys to recoveries that do the same things to files of the same kinds."""
 
-    def __init__(self, saves: Iterable[tuple[Sequence[SeenCall], DirectoryCopy]]) -> None:
+    def __init__(self, saves: Sequence[tuple[Sequence[SeenCall], DirectoryCopy]]) -> None:
         """``saves`` are the calls of ordinary saves, each with the directory that it started from."""
         made: Counter[str] = Counter()
-        self._regular: set[str] = set()
         for calls, before in saves:
             paths = {path for call in calls for path in call.paths}
             made.update(_stems(paths) - _stems(paths & before.files.keys()))
-            self._regular |= _stems(before.files)
-        # A name that only one save makes, and that does not outlast it, is taken to be random.
-        self._regular |= {stem for stem, count in made.items() if count > 1}
+        # A name is taken to be random unless several saves make it, or it outlasts their rotation.
+        lasting = [_stems(before.files) for _, before in [*saves[1:2], *saves[-1:]]]
+        self._regular = {stem for stem, count in made.items() if count > 1}
+        self._regular |= set.intersection(*lasting) if lasting else set()
 
     def pattern(self, path: str) -> tuple[str, ...]:
         """Return the parts of a path, with ``#`` for each number and ``*`` for a random name."""

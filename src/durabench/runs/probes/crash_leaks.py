@@ -112,9 +112,8 @@ class RepeatedCrashes:
                         return
                 run.release(paused)
 
-        run = attempt(
-            Resuming(self._subject, start.restore, Progress(), steps), self._scratch, strike
-        )
+        job = Resuming(self._subject, start.restore, Progress(), steps)
+        run = attempt(job, self._scratch, strike, prepare=job.prepare, explained=False)
         if run.writer.failure:
             raise run.writer.failure
         return usage, DirectoryCopy.of(run.directory), run.progress.acked_step

@@ -23,6 +23,7 @@ from durabench.runs.probes.recovery_survey import Recovery, RecoverySurvey
 from durabench.subjects.first_save import FirstSave
 from durabench.subjects.judgement import Judgement, without_path
 from durabench.subjects.scenario import Scenario
+from durabench.subjects.script import Script
 from durabench.subjects.strategy import StrategySubject
 from durabench.system.processes.children import ChildError
 
@@ -81,10 +82,9 @@ def scenarios_and_leaks(
 
 def _ordinary(candidate: StrategyCandidate, bank: BankSpec) -> StrategySubject:
     """Return a job that saves often enough to delete a checkpoint of its own, and then once more."""
-    strategy = candidate.strategy
-    return StrategySubject(
-        strategy, bank, strategy.keeps + 2, candidate.timeout_s, candidate.storage.hosts
-    )
+    strategy, hosts = candidate.strategy, candidate.storage.hosts
+    script = replace(Script.of_steps(strategy.keeps + 2), paced=True)
+    return StrategySubject(strategy, bank, None, candidate.timeout_s, hosts, script=script)
 
 
 def _at_most(bank: BankSpec, size_bytes: int) -> BankSpec:
@@ -96,7 +96,8 @@ def _at_most(bank: BankSpec, size_bytes: int) -> BankSpec:
 def _calls_in_a_save(candidate: StrategyCandidate, bank: BankSpec, scratch: Path) -> int:
     hosts = candidate.storage.hosts
     one_save = StrategySubject(candidate.strategy, bank, 1, candidate.timeout_s, hosts)
-    return len(attempt(one_save, scratch, Attempt.run_to_end, must_pause=False).passed)
+    run = attempt(one_save, scratch, Attempt.run_to_end, must_pause=False, explained=False)
+    return len(run.passed)
 
 
 def _models_power_cuts(candidate: StrategyCandidate, settings: SearchSettings) -> bool:

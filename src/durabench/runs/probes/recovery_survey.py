@@ -51,7 +51,7 @@ class RecoverySurvey:
         self._steps = {1, subject.steps - 2, subject.steps - 1} - {0}
         self.run = ordinary_run(subject, scratch, self._steps)
         clean, saves = self.run.clean, self.run.calls
-        self._likeness = Likeness((calls, clean[step - 1]) for step, calls in saves.items())
+        self._likeness = Likeness([(calls, clean[step - 1]) for step, calls in saves.items()])
         self.recoveries = [
             self._recover(state)
             for state in self.run.states
@@ -123,7 +123,8 @@ class RecoverySurvey:
                 run.release(paused)
 
         job = Resuming(self._subject, state.copy.restore, state.progress, (step + 1,))
-        if attempt(job, self._scratch, strike).writer.failure:
+        run = attempt(job, self._scratch, strike, prepare=job.prepare, explained=False)
+        if run.writer.failure:
             return Recovery(state, None)
         repairs = any(call.changes_files for call in loading)
         return Recovery(state, step, tuple(loading + saving if repairs else saving), repairs)

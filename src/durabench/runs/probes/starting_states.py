@@ -71,7 +71,7 @@ def ordinary_run(subject: StrategySubject, scratch: Path, steps: Container[int])
         collectors.append(_Collector(run.directory, steps))
         collectors[-1].follow(run)
 
-    if failure := attempt(subject, scratch, strike).writer.failure:
+    if failure := attempt(subject, scratch, strike, explained=False).writer.failure:
         raise failure
     return collectors[-1].found
 
@@ -83,7 +83,7 @@ def ordinary_run_in(
     subject.prepare(directory)
     collector = _Collector(directory, steps)
     with intercepted(subject.run, directory, subject.timeout_s) as writer:
-        collector.follow(Attempt(writer, subject, directory))
+        collector.follow(Attempt(writer, subject, directory, explained=False))
     if writer.failure:
         raise writer.failure
     remove_tree(directory)
