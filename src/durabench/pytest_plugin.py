@@ -39,6 +39,7 @@ def assert_crash_safe(tmp_path_factory: pytest.TempPathFactory) -> Callable[...,
 
     An unknown fails it too, as when ``budget`` or ``max_states`` cuts a search short. Without
     ``directory``, the saver alone is judged, and no storage. It stops at the first state that fails.
+    ``faults`` takes the names that ``--fault`` does, ``"all"`` among them.
     """
     folder = tmp_path_factory.mktemp("durabench")
     results = (folder / f"crash-{n}.jsonl" for n in itertools.count(1))

@@ -8,8 +8,8 @@ import typer
 _LARGEST_SEED = 2**62
 _MOST_RANKS = 256
 _STOPPED_EARLY = (
-    "If this stops a search before its required states, which cover every acknowledgement and flush, "
-    "and no loss was found, the result is unknown."
+    "If this stops a search before it has finished its bound, and no loss was found, the result is "
+    "unknown."
 )
 
 Strategies = Annotated[
@@ -39,7 +39,12 @@ Filesystems = Annotated[
 ]
 Faults = Annotated[
     list[str] | None,
-    typer.Option("--fault", metavar="F", help="kill, io-error, power-cut or none. Repeatable."),
+    typer.Option(
+        "--fault",
+        metavar="F",
+        help="kill, io-error and power-cut are the default. The others are overlap, stale, clock "
+        "and bit-rot. Or give all, or none. Repeatable.",
+    ),
 ]
 Seed = Annotated[
     int | None,

@@ -12,7 +12,7 @@ from durabench.records.errors import BadInputError
 from durabench.records.names import choose
 from durabench.records.sizes import parse_duration
 from durabench.records.verdicts import EngineName, Fault
-from durabench.runs.workloads import parse_fault
+from durabench.runs.workloads import parse_faults
 
 #: How long a search goes on with optional states, unless a workload says otherwise.
 DEFAULT_BUDGET_S = 3.0
@@ -53,7 +53,7 @@ class Request:
 
     def chosen_faults(self, default: Sequence[Fault]) -> tuple[Fault, ...]:
         """Return the faults besides the control run, which is always made."""
-        faults = map(parse_fault, self.faults) if self.faults else default
+        faults = parse_faults(self.faults) if self.faults else default
         return tuple(fault for fault in dict.fromkeys(faults) if fault is not Fault.NONE)
 
     def chosen_budget(self, default_s: float = DEFAULT_BUDGET_S) -> Budget:

@@ -2,6 +2,7 @@
 
 import codecs
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from durabench.records.errors import BadInputError
 from durabench.records.names import choose, hint, quoted
 from durabench.records.sizes import KIB, MIB, format_size, parse_duration, parse_size
-from durabench.records.verdicts import DEFAULT_FAULTS, Fault
+from durabench.records.verdicts import DEFAULT_FAULTS, NAMED_FAULTS, Fault
 
 WORKLOAD_VERSION = 1
 _MAX_FILE_BYTES = 256 * KIB
@@ -18,10 +19,16 @@ _MAX_FILE_BYTES = 256 * KIB
 _MOST_REPEATS = 10_000
 #: A seed must fit in a signed 64-bit integer.
 _SEED_LIMIT = 2**63
+_EVERY_FAULT = "all"
 
 
-def parse_fault(text: str) -> Fault:
-    return Fault(choose("fault", text, Fault))
+def parse_faults(names: Iterable[str]) -> list[Fault]:
+    """Return the faults with these names. ``all`` stands for the default faults and the named ones."""
+    faults: list[Fault] = []
+    for name in names:
+        chosen = choose("fault", name, [*Fault, _EVERY_FAULT])
+        faults += [*DEFAULT_FAULTS, *NAMED_FAULTS] if chosen == _EVERY_FAULT else [Fault(chosen)]
+    return faults
 
 
 def _as_list(value: object) -> object:
@@ -29,10 +36,14 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _as_faults(value: object) -> object:
+    names = _as_list(value)
+    return parse_faults(map(str, names)) if isinstance(names, list) else names
+
+
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 _Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
 _Names = Annotated[list[str], BeforeValidator(_as_list)]
-_Fault = Annotated[Fault, BeforeValidator(lambda value: parse_fault(str(value)))]
 
 
 class Workload(BaseModel):
@@ -52,7 +63,7 @@ class Workload(BaseModel):
     filesystems: _Names = []
     rounds: Annotated[int, Field(ge=1, le=_MOST_REPEATS)] = 3
     seed: Annotated[int, Field(ge=0, lt=_SEED_LIMIT)] = 0
-    faults: Annotated[list[_Fault], BeforeValidator(_as_list)] = list(DEFAULT_FAULTS)
+    faults: Annotated[list[Fault], BeforeValidator(_as_faults)] = list(DEFAULT_FAULTS)
     kills: Annotated[int, Field(ge=0, le=_MOST_REPEATS)] = 1
     crash_size: _Size = 4 * MIB
     crash_budget: _Duration = 2.0

@@ -1,0 +1,1 @@
+"""The live engine's plans for the named faults, one module for each."""
