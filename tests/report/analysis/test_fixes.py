@@ -23,6 +23,7 @@ from durabench.subjects.program import Program
 from durabench.subjects.strategy import StrategySubject
 from tests.engines.block.subjects import require
 from tests.report.analysis import savers
+from tests.report.analysis.job_repairs import JOB_REPAIRS
 from tests.report.canned import loaded
 from tests.support import buggy, mended
 from tests.support.libraries import library
@@ -198,7 +199,7 @@ def causes_of_each_state(found):
 
 
 def test_every_kind_of_cause_has_its_fix_tried():
-    assert {repair.kind for repair in REPAIRS} | OTHER_KINDS == set(CauseKind)
+    assert {repair.kind for repair in (*REPAIRS, *JOB_REPAIRS)} | OTHER_KINDS == set(CauseKind)
 
 
 @pytest.mark.parametrize("repair", REPAIRS, ids=lambda r: f"{r.before.__name__}-{r.search[1]}")

@@ -66,8 +66,18 @@ def blamed_call(cause: Cause, events: Sequence[Event]) -> Event | None:
     if cause.kind in (CauseKind.DELETES_EARLY, CauseKind.REPLACES_IN_TWO_STEPS):
         removals = (e for e in reversed(events) if e.action in ("delete", "rename") and e.paths)
         return next((event for event in removals if within(event.paths[0], path)), None)
-    touch = last_touch(path, events, *_BLAMED_ACTIONS.get(cause.kind, ()))
+    touch = _last_with_a_line(path, events, _BLAMED_ACTIONS.get(cause.kind, ()))
     return touch.event if touch else None
+
+
+def _last_with_a_line(
+    path: str, events: Sequence[Event], actions: tuple[Action, ...]
+) -> Touch | None:
+    """Of a run of writes, the events keep the first and the last, and only one may have its line."""
+    touch = last_touch(path, events, *actions)
+    if touch and touch.event.action == "write" and not touch.event.source:
+        return last_touch(touch.path, events[: touch.place], "write") or touch
+    return touch
 
 
 def not_flushed(cause: Cause) -> str:
@@ -110,7 +120,7 @@ def _flush_of_data(kind: CauseKind, path: str, events: Sequence[Event]) -> Addit
     renames = [touch for touch in since_write if touch.event.action in ("rename", "link")]
     if renames:
         return _flush_before_rename(renames[-1], path)
-    opening, write = last_touch(path, events, "open"), last_touch(path, events, *_WRITES)
+    opening, write = last_touch(path, events, "open"), _last_with_a_line(path, events, _WRITES)
     opened_at = opening.event.source if opening else None
     if opened_at and (file := statements.opened_as(opened_at.text)):
         code = f"{file}.flush()\nos.fsync({file}.fileno())"

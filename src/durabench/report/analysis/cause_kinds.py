@@ -13,6 +13,7 @@ class CauseKind(Enum):
     SORTS_AS_TEXT = auto()
     DELETES_NEEDED_FILE = auto()
     HIDES_ERROR = auto()
+    HIDES_ERROR_IN_LOAD = auto()
     NOT_RESET_AFTER_ERROR = auto()
     WRITES_IN_LOAD = auto()
     TRIPS_OVER_LEFTOVERS = auto()

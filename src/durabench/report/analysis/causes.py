@@ -51,6 +51,8 @@ def likely_cause(
         as_a_kill = outcome.fault is Fault.STALE and outcome.verdict in NOTHING_WHOLE
         if (cause := named_cause(outcome, events)) or not as_a_kill:
             return cause
+    if job_causes.struck_the_load(outcome, events):
+        return job_causes.error_in_load(outcome, events)
     if outcome.reason is Reason.HID_ERROR:
         return job_causes.hidden_error(outcome, events)
     if cause := job_causes.after_failed_save(outcome, events):
@@ -74,7 +76,9 @@ def _cause_in_the_files(
         return _flushes_disabled(crash)  # No order of calls can keep a filesystem from mounting.
     if outcome.verdict is Verdict.STUCK:
         # Any reason means that the writer stopped for something other than the files it found.
-        return None if outcome.reason else name_causes.leftovers(crash)
+        if outcome.reason:
+            return None
+        return name_causes.leftovers(crash) or data_causes.torn_at_the_start(crash)
     causes: list[Cause] = []
     while cause := _first_that_fits(crash):
         named = frozenset(path for earlier in causes for path in earlier.paths)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from durabench.records.verdicts import EngineName
+from durabench.records.verdicts import EngineName, Fault
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.crash_evidence import CrashEvidence
 from durabench.report.analysis.unflushed import with_parents
@@ -188,6 +188,14 @@ def loaded_while_temporary(crash: CrashEvidence) -> Cause | None:
         "loader's pattern matches its name.",
         "Give the temporary file a name that the loader does not match, or make the loader skip it.",
     )
+
+
+def torn_at_the_start(crash: CrashEvidence) -> Cause | None:
+    """Explain a job that cannot go on after the one save of a scenario, such as the first of all."""
+    # After an I/O error the writer goes on, and may clean up in ways that the trial does not show.
+    if not crash.outcome.scenario or crash.shows_naming or crash.outcome.fault is Fault.IO_ERROR:
+        return None
+    return _incomplete_under_any_name(crash)
 
 
 def _incomplete_under_any_name(crash: CrashEvidence) -> Cause | None:

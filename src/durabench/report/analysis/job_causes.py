@@ -7,6 +7,7 @@ from durabench.records.verdicts import Reason, Verdict
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.event_index import failed_call
 from durabench.report.analysis.history import last_touch
+from durabench.report.analysis.unflushed import shows_saves
 
 _ADVICE_BY_FAILED_ACTION: dict[Action | None, str] = {
     "write": " Check the count that each write returns, too: on a full disk it falls short.",
@@ -32,18 +33,30 @@ def _made_in_load(call: Event | None) -> bool:
     return (call.source, *call.source.callers)[-1].function == "load"
 
 
+def struck_the_load(outcome: Outcome, events: Sequence[Event]) -> bool:
+    """Whether the failed call was one of ``load``. One scenario makes no save at all."""
+    call = failed_call(outcome, events)
+    only_loads = bool(outcome.scenario) and not shows_saves(events)
+    return call is not None and (only_loads or _made_in_load(call))
+
+
+def error_in_load(outcome: Outcome, events: Sequence[Event]) -> Cause | None:
+    call = failed_call(outcome, events)
+    if not call or call.action != "read" or outcome.verdict is Verdict.STUCK:
+        return None
+    return Cause(
+        CauseKind.HIDES_ERROR_IN_LOAD,
+        (),
+        "load took the error to mean that the checkpoint is missing, damaged or at its end.",
+        "Let any OSError but FileNotFoundError reach the caller, since it may be gone at the next "
+        "try. Fall back or delete only when the bytes were read, and are wrong.",
+        call=call,
+    )
+
+
 def hidden_error(outcome: Outcome, events: Sequence[Event]) -> Cause:
     """Name no file, because the outcome already says which call failed."""
     call = failed_call(outcome, events)
-    if _made_in_load(call):
-        return Cause(
-            CauseKind.HIDES_ERROR,
-            (),
-            "load hid the error, and took it to mean that the checkpoint is missing or damaged.",
-            "Let an OSError reach the caller, unless it is FileNotFoundError. It may be gone at "
-            "the next try.",
-            call=call,
-        )
     return Cause(
         CauseKind.HIDES_ERROR,
         (),
@@ -57,7 +70,7 @@ def hidden_error(outcome: Outcome, events: Sequence[Event]) -> Cause:
 def after_failed_save(outcome: Outcome, events: Sequence[Event]) -> Cause | None:
     """Explain a loss that came only once the job had gone on from the save with the failed call."""
     call = failed_call(outcome, events)
-    if call is None or _made_in_load(call):
+    if call is None:
         return None
     begins = [e.step for e in events if e.kind == "begin" and e.position < call.position]
     if not begins or (step := begins[-1]) is None:
