@@ -7,7 +7,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TEST_EXTRAS ?= test,lint,libraries
 
-.PHONY: help run test test-long lint safety-table set-up-run set-up-test set-up-libraries
+.PHONY: help run test test-long lint mutation-score safety-table set-up-run set-up-test set-up-libraries
 .NOTPARALLEL:
 
 help:
@@ -15,6 +15,7 @@ help:
 	@echo "make test             set up, then run the linters and the tests"
 	@echo "make test-long        set up, then run the searches that are too long for CI"
 	@echo "make lint             set up, then run the linters alone"
+	@echo "make mutation-score   set up, then crash mutants of correct savers (docs/measurements.md)"
 	@echo "make safety-table     set up, then crash other checkpoint libraries (docs/libraries.md)"
 
 run: set-up-run
@@ -31,6 +32,9 @@ lint: set-up-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+mutation-score: set-up-run
+	$(BIN)/python -m scripts.mutation.score $(ARGS)
 
 safety-table: set-up-libraries
 	$(BIN)/python scripts/safety_table.py $(ARGS)
