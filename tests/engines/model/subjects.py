@@ -2,12 +2,15 @@
 
 import os
 import stat
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from durabench.engines.budget import Budget
 from durabench.engines.model.engine import ModelEngine
 from durabench.records.verdicts import Fault, Verdict
 from durabench.subjects.judgement import Judgement
+from durabench.system.processes.children import call_forked
 from tests.support.searches import (
     SmallSubject,
     directory,
@@ -19,6 +22,8 @@ from tests.support.searches import (
 )
 
 PAGE = 4096
+#: It is not 65534, which is how a user namespace shows any user that it does not map.
+ORDINARY_USER = 65000
 EVERY_STATE = Budget(states=100_000)
 
 
@@ -118,3 +123,25 @@ def explored(scratch, body, setup=lambda: None, fault=Fault.POWER_CUT, **more):
     found = findings(script, scratch, fault, budget=EVERY_STATE)
     assert verdict(found) is Verdict.INTACT, outcomes(found)[-1].detail
     return script
+
+
+def within_bound(subject, scratch, fault=Fault.POWER_CUT):
+    """The verdict of the required states alone."""
+    return verdict(findings(subject, scratch, fault, Budget(optional_s=0, fail_fast=True)))
+
+
+def as_ordinary_user(attempt):
+    """Call ``attempt`` with a folder, in a child that has no privileges. It can import nothing new."""
+
+    def child():
+        os.chdir("/")
+        if os.getuid() == 0:
+            os.setgroups([])
+            os.setgid(ORDINARY_USER)
+            os.setuid(ORDINARY_USER)
+        return attempt(Path(folder))
+
+    with tempfile.TemporaryDirectory() as folder:
+        if os.getuid() == 0:
+            os.chown(folder, ORDINARY_USER, ORDINARY_USER)
+        return call_forked(child, 120)

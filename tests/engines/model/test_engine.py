@@ -1,10 +1,8 @@
 """The search: its verdicts on real strategies, its bounds, and its use without privileges."""
 
 import os
-import tempfile
 import time
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -18,11 +16,11 @@ from durabench.records.sizes import KIB
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.strategies.registry import resolve
 from durabench.subjects.strategy import StrategySubject
-from durabench.system.processes.children import call_forked
 from tests.engines.model.subjects import (
     EVERY_STATE,
     PAGE,
     Script,
+    as_ordinary_user,
     findings,
     flush,
     put,
@@ -30,8 +28,6 @@ from tests.engines.model.subjects import (
     trial,
 )
 from tests.support.searches import directory, outcomes, planned, verdict
-
-NOBODY = 65534
 
 
 def saving(name, format_name="torch"):
@@ -200,18 +196,7 @@ def test_needs_no_privileges(tmp_path):
         real = [findings(saving(n), folder, budget=few) for n in ("rename+fsync", "durable")]
         return [verdict(found) for found in (unsafe, findings(replacing("file"), folder), *real)]
 
-    def as_nobody():
-        os.chdir("/")
-        if os.getuid() == 0:
-            os.setgroups([])
-            os.setgid(NOBODY)
-            os.setuid(NOBODY)
-        return attempt(Path(folder))
-
     # The interpreter may lie where that user cannot read, so a first go does all the importing.
     expected = [Verdict.FAILED, Verdict.INTACT, Verdict.ROLLED_BACK, Verdict.INTACT]
     assert attempt(tmp_path) == expected
-    with tempfile.TemporaryDirectory() as folder:
-        if os.getuid() == 0:
-            os.chown(folder, NOBODY, NOBODY)
-        assert call_forked(as_nobody, 120) == expected
+    assert as_ordinary_user(attempt) == expected

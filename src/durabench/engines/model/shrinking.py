@@ -33,7 +33,8 @@ class Shrinker:
         for cut in self._in_earlier_saves(state.cut):
             torn = damage.torn(self._history, cut) if state.fates else None
             yield ModelledState(cut, fates=(torn,) if torn else ())
-        yield from map(ModelledState, self._shortly_before(state.cut))
+        first_cut = self._promises.at(state.cut).first_cut
+        yield from map(ModelledState, self._between(first_cut, state.cut))
         if state.fates:
             yield ModelledState(state.cut)
 
@@ -53,7 +54,7 @@ class Shrinker:
             files = dict(zip(here.files, there.files, strict=True))
             yield from self._moved(losses, cut, earlier, names, files)
         lost_from = max((self._first_cut_with(loss, cut) for loss in losses), default=0)
-        for earlier in self._shortly_before(cut, lost_from):
+        for earlier in self._between(lost_from or self._promises.at(cut).first_cut, cut):
             there = Losses(self._history, earlier)
             names, files = {i: i for i in there.names}, {node: node for node in there.files}
             yield from self._moved(losses, cut, earlier, names, files)
@@ -111,9 +112,8 @@ class Shrinker:
         )
         return islice(similar, _EARLIER_SAVES)
 
-    def _shortly_before(self, cut: int, least: int = 0) -> list[int]:
-        """Return some earlier moments under the same promise, from the first to the last."""
-        least = max(least, self._promises.at(cut).first_cut)
+    def _between(self, least: int, cut: int) -> list[int]:
+        """Return a few evenly spread moments, from the first at ``least`` to the last before a cut."""
         cuts = [earlier for earlier in self._moments if least <= earlier < cut]
         places = {(len(cuts) - 1) * part // (_EARLIER_CUTS - 1) for part in range(_EARLIER_CUTS)}
         return [cuts[place] for place in sorted(places)] if cuts else []
