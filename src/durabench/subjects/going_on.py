@@ -1,4 +1,8 @@
-"""What a job does when a save raises: it logs the error, trains on, and saves a later step."""
+"""What a job does when a save raises: it logs the error, and saves again with the same instance.
+
+Some jobs try the same step again, and others train on to the next. Each way shows bugs that the other
+hides, so the saves of a script take turns, and its last one trains on.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -26,4 +30,7 @@ def save_despite_errors(
             if failures > _MOST_FAILURES:
                 raise
             say(b"failed %d\n" % save.step)
-            pending = deque(Save(save.step + later) for later in range(1, further + 1))
+            retries = failures == 1 and len(pending) % 2 == 1
+            # The failed save may have left its step behind, which a saver may refuse to replace.
+            pending = deque([Save(save.step, refusable=True)] if retries else [])
+            pending += (Save(save.step + later) for later in range(1, further + 1))

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from durabench.engines.engine import Rebuilt
-from durabench.engines.live.attempt import Attempt
+from durabench.engines.live.attempt import Attempt, PausedCall
 from durabench.records.errors import BadInputError
 from durabench.records.result_writer import unused_path
 from durabench.records.schema import Outcome
@@ -26,7 +26,13 @@ _FILES, _OPERATIONS = "files", "operations.txt"
 
 def captured(run: Attempt) -> Keep | None:
     """Copy the directory now, before the judge's next save changes it, and return how to store it."""
-    archive = _archived(run) if disk_usage_bytes(run.directory) <= _MAX_BYTES else None
+    return captured_at(run.directory, run.passed, run.point)
+
+
+def captured_at(directory: Path, calls: list[PausedCall], point: str) -> Keep | None:
+    """Do the same for a directory that holds what was left after these calls."""
+    fits = disk_usage_bytes(directory) <= _MAX_BYTES
+    archive = _archived(directory, [*map(str, calls), f"fault: {point}"]) if fits else None
     if archive is None:
         return None
 
@@ -43,13 +49,12 @@ def captured(run: Attempt) -> Keep | None:
     return keep
 
 
-def _archived(run: Attempt) -> bytes | None:
-    lines = [*map(str, run.passed), f"fault: {run.point}"]
+def _archived(directory: Path, lines: list[str]) -> bytes | None:
     buffer = io.BytesIO()
     try:
         with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
-            for path in sorted(run.directory.rglob("*")):
-                name = path.relative_to(run.directory)
+            for path in sorted(directory.rglob("*")):
+                name = path.relative_to(directory)
                 if path.is_symlink():
                     target = os.path.relpath(path.resolve(), path.parent)
                     lines.append(f"left a symbolic link, not rebuilt here: {name} -> {target}")

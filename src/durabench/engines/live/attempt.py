@@ -6,37 +6,53 @@ import signal
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from durabench.engines.timeline import Timeline
 from durabench.records.errors import BadInputError
-from durabench.records.schema import Action
+from durabench.records.schema import Action, SourceLine
 from durabench.records.verdicts import Reason
 from durabench.subjects.blame import NotToBlameError, Workplace, check_not_held_up
 from durabench.subjects.subject import Progress, Subject
 from durabench.system.linux.cache import flush_tree
 from durabench.system.processes.children import ChildError, ChildRaisedError
+from durabench.system.processes.source_lines import source_of
 from durabench.system.processes.symptoms import errors_named_in
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.calls import FileCall
 from durabench.system.syscalls.interceptor import SyscallInterceptor, intercepted
+from durabench.system.syscalls.selection import CHANGES, Selection
 
 _POLL_S = 0.2
 
 
-@dataclass(frozen=True)
-class CallId:
+def save_number(progress: Progress) -> int:
+    """Return which save is under way or was the last, from 1. A program's whole run is one save."""
+    return progress.saves_begun or min(progress.begun_step, 1)
+
+
+def saves_ended(progress: Progress) -> int:
+    return progress.saves_acked + progress.saves_failed
+
+
+class CallId(NamedTuple):
     """Names a call in a way that holds from one run to the next, even if threads reorder others."""
 
     action: Action
     #: Which rank makes it, where there are several.
     rank: int | None
-    #: Writes are counted within their step, since their number may vary. Other calls are counted over
-    #: the whole run, since a background deletion may fall into either of two steps.
-    step: int | None
+    #: Reads and writes are counted within their save, since their number may vary. Other calls are
+    #: counted over the whole run, since a background deletion may fall into either of two saves.
+    save: int | None
     ordinal: int = 0
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """The calls among which ``ordinal`` counts."""
+        return self[:3]
 
 
 @dataclass(frozen=True)
@@ -47,10 +63,21 @@ class PausedCall:
     call: FileCall
     #: How far the writer had come when it made the call.
     progress: Progress
+    #: How many calls came before it.
+    position: int = 0
+    source: SourceLine | None = None
 
     @property
     def step(self) -> int:
         return self.progress.begun_step
+
+    @property
+    def save(self) -> int:
+        return save_number(self.progress)
+
+    @property
+    def saves_ended(self) -> int:
+        return saves_ended(self.progress)
 
     def __str__(self) -> str:
         rank = "" if self.id.rank is None else f" on rank {self.id.rank}"
@@ -60,7 +87,10 @@ class PausedCall:
 class Attempt:
     """A running writer, and the record of what it has done so far."""
 
-    def __init__(self, writer: SyscallInterceptor, subject: Subject, directory: Path) -> None:
+    def __init__(
+        self, writer: SyscallInterceptor, subject: Subject, directory: Path, explained: bool = True
+    ) -> None:
+        """Only a run that is ``explained`` has calls on its timeline, and their source lines."""
         self.writer = writer
         self.directory = directory
         self.timeline = Timeline()
@@ -73,11 +103,19 @@ class Attempt:
         self._subject = subject
         #: The call at which the fault strikes has got its answer.
         self._struck = False
-        self._seen: Counter[CallId] = Counter()
+        self._explained = explained
+        self._seen: Counter[tuple[object, ...]] = Counter()
+        #: The output only grows, so it is parsed again only when it is longer than this.
+        self._parsed_bytes, self._progress = 0, subject.progress(b"")
+        #: The files that were read since the last call that was neither a read nor a write.
+        self._being_read: set[tuple[str, ...]] = set()
 
     @property
     def progress(self) -> Progress:
-        return self._subject.progress(bytes(self.writer.output))
+        if len(output := self.writer.output) != self._parsed_bytes:
+            self._parsed_bytes, self._progress = len(output), self._subject.progress(bytes(output))
+            self.timeline.add_output(output, len(self.passed))
+        return self._progress
 
     @property
     def interrupted(self) -> bool:
@@ -103,26 +141,38 @@ class Attempt:
                 True,
                 ChildRaisedError(str(error)),
             )
-        self.timeline.add_output(self.writer.output, len(self.passed))
+        progress = self.progress
         if call is None:
             return None
-        progress = self.progress
-        rank = progress.ranks_by_process.get(_session_of(call))
-        kind = CallId(call.action, rank, progress.begun_step if call.action == "write" else None)
+        ranks = progress.ranks_by_process
+        rank = ranks.get(_session_of(call)) if ranks else None
+        kind = (call.action, rank, save_number(progress) if call.transfers else None)
         self._seen[kind] += 1
-        return PausedCall(replace(kind, ordinal=self._seen[kind]), call, progress)
+        source = source_of(call.notification.thread_id) if self._explained else None
+        return PausedCall(CallId(*kind, self._seen[kind]), call, progress, len(self.passed), source)
 
     def release(self, paused: PausedCall, error_number: int = 0) -> None:
         """Let the call run, or make it return ``error_number`` without running."""
         if not self.writer.fail(paused.call, error_number):
             # The call never ran. If the writer makes it again, it must get the same id.
-            self._seen[replace(paused.id, ordinal=0)] -= 1
+            self._seen[paused.id.kind] -= 1
             self.error_lost |= bool(error_number) and not self._struck
             return
         self._struck = bool(self.point)
         self.passed.append(paused)
+        if self._explained:
+            self._add_to_timeline(paused)
+
+    def _add_to_timeline(self, paused: PausedCall) -> None:
         call = paused.call
-        self.timeline.add_call(call.action, call.paths, len(self.passed), call.notification.name)
+        if not call.transfers:
+            self._being_read.clear()
+        if call.action == "read":
+            if call.paths in self._being_read:
+                return
+            self._being_read.add(call.paths)
+        position, name = len(self.passed), call.notification.name
+        self.timeline.add_call(call.action, call.paths, position, name, source=paused.source)
 
     def run_to_end(self) -> None:
         for paused in self.calls():
@@ -149,20 +199,31 @@ def _session_of(call: FileCall) -> int:
 Strike = Callable[[Attempt], None]
 
 
-def attempt(subject: Subject, scratch: Path, strike: Strike, must_pause: bool = True) -> Attempt:
+def attempt(
+    subject: Subject,
+    scratch: Path,
+    strike: Strike,
+    must_pause: bool = True,
+    *,
+    selection: Selection = CHANGES,
+    prepare: Callable[[Path], None] | None = None,
+    explained: bool = True,
+) -> Attempt:
     """Run the writer under ``strike``, and SIGKILL it the moment that ``strike`` returns.
 
     Without ``must_pause``, it also runs where the kernel cannot pause calls, and none are then seen.
     ``strike`` may be given a second run, and must then start afresh. Raises ``NotToBlameError`` if the
-    writer fails for a reason that is neither the fault nor its own doing.
+    writer fails for a reason that is neither the fault nor its own doing. ``prepare`` makes the
+    starting state in place of the subject.
     """
     directory = scratch / "live"
     place = Workplace(directory, subject.size_bytes, subject.room_bytes)
     fails_again = partial(_fails_undisturbed, subject, scratch / "again")
+    start = partial(_run, subject, directory, strike, must_pause, selection, prepare, explained)
     try:
-        run = _run(subject, directory, strike, must_pause, restart_calls=False)
+        run = start(restart_calls=False)
         if run.interrupted:
-            run = _run(subject, directory, strike, must_pause, restart_calls=True)
+            run = start(restart_calls=True)
             _check_restarted(run)
     except ChildError as error:
         place.check("the first save", error, fails_again)
@@ -175,20 +236,32 @@ def attempt(subject: Subject, scratch: Path, strike: Strike, must_pause: bool = 
 
 
 def _run(
-    subject: Subject, directory: Path, strike: Strike, must_pause: bool, restart_calls: bool
+    subject: Subject,
+    directory: Path,
+    strike: Strike,
+    must_pause: bool,
+    selection: Selection = CHANGES,
+    prepare: Callable[[Path], None] | None = None,
+    explained: bool = False,
+    *,
+    restart_calls: bool,
 ) -> Attempt:
     remove_tree(directory)
     directory.mkdir()
-    subject.prepare(directory)
-    flush_tree(directory)
+    if prepare:
+        prepare(directory)
+    else:
+        subject.prepare(directory)
+        flush_tree(directory)
     with intercepted(
         subject.run,
         directory,
         subject.timeout_s,
         optional=not must_pause,
         restart_calls=restart_calls,
+        selection=selection,
     ) as writer:
-        run = Attempt(writer, subject, directory)
+        run = Attempt(writer, subject, directory, explained)
         strike(run)
         writer.kill()
     return run

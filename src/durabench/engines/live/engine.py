@@ -50,9 +50,10 @@ class LiveEngine:
         return None
 
     def cost(self, fault: Fault, pace: Pace) -> Cost:
-        # Each call can be failed with either of two errors, but killed in only one way.
-        optional = pace.writes + (pace.calls if fault is Fault.IO_ERROR else 0)
-        return Cost(pace.writing_s, pace.other_calls, optional, pace.writing_s + pace.judging_s)
+        # Each kind of call is failed with several errors, but a flush or close needs no kill.
+        required = 2 * pace.other_calls if fault is Fault.IO_ERROR else pace.other_calls
+        optional = min(pace.writes, pace.other_calls) + (required if fault is Fault.IO_ERROR else 0)
+        return Cost(pace.writing_s, required, optional, pace.writing_s + pace.judging_s)
 
     def record(
         self, subject: Subject, fault: Fault, storage: Storage, seed: int, examine: Examine[T]

@@ -54,6 +54,8 @@ class FlushedCopies:
         elif call.action in ("write", "resize") and call.descriptor:
             with unless_gone():
                 self._before_change(call, call.descriptor)
+        with unless_gone():
+            self._before_shrinking(call)
 
     def discard(self, call: FileCall) -> None:
         """Put the call's files back as they were last flushed, padded with zeros to their sizes."""
@@ -61,6 +63,20 @@ class FlushedCopies:
             with unless_gone():
                 if file.is_file():
                     self._discard(file)
+
+    def _before_shrinking(self, call: FileCall) -> None:
+        """Cut a copy down with its file, in case the writes that follow are not paused."""
+        file = call.descriptor or call.places[-1]
+        if call.notification.name in ("truncate", "ftruncate"):
+            size_bytes = call.notification.arguments[1]
+        elif call.flags & os.O_TRUNC or (call.action == "delete" and file.lstat().st_nlink == 1):
+            size_bytes = 0
+        else:
+            return
+        if call.action == "delete" and file.is_symlink():
+            return
+        if (copy := self._copy_of(file)).stat().st_size > size_bytes:
+            os.truncate(copy, size_bytes)
 
     def _before_change(self, call: FileCall, file: Path) -> None:
         if not file.is_file():

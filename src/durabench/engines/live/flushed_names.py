@@ -1,13 +1,16 @@
 """Takes back the changes of name that a directory's flush was to keep, as one that really fails may do.
 
-Only that directory's own names go back, and only as far as its last flush that succeeded. Names from
-earlier saves count as durable: whether they really are is for a power cut to find out.
+The names that were changed since the directory's last good flush are *lost*. A second flush does not
+bring them back, just as it does not bring back a file's data: they must be changed again. But a save
+that raises has done all that it can, so after one any good flush of the directory will do.
+
+Names from earlier saves count as durable: whether they really are is for a power cut to find out.
 """
 
 import itertools
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from durabench.engines.live.flushed_copies import unless_gone
@@ -16,13 +19,19 @@ from durabench.system.syscalls.calls import FileCall
 
 
 @dataclass
-class _NameChange:
+class NameChange:
     """One name that was made, replaced or deleted. Its paths follow later renames of its folders."""
 
     path: Path
     #: Where a rename took the file from, and a copy of whatever had the name before.
     source: Path | None
     earlier: Path | None
+    deletes: bool = False
+    lost: bool = False
+
+    @property
+    def names(self) -> set[Path]:
+        return {self.path, self.source or self.path}
 
 
 class FlushedNames:
@@ -32,59 +41,81 @@ class FlushedNames:
         self._directory = directory.resolve()
         self._copies = copies
         self._numbers = itertools.count()
-        self._changes: list[_NameChange] = []
-        self._step = 0
-        #: The directory whose flush was failed, until a later flush of it makes up for that.
-        self._failed: Path | None = None
-        self._all_failed = False
+        self._changes: list[NameChange] = []
+        self._save = 0
+        #: The directory that could not be flushed in this save, until a later flush of it succeeds.
+        self._unflushed: Path | None = None
+        self._save_ended = self._raised = False
         copies.mkdir()
 
-    def before(self, call: FileCall, step: int) -> None:
+    def before(self, call: FileCall, save: int) -> None:
         """Note a call that is about to be allowed. Pass every such call."""
-        self._enter(step)
+        self._enter(save)
         path = call.places[-1]
         with unless_gone():
             if call.flushes_everything:
-                self._forget(None)
+                self._flushed(None)
             elif call.action == "flush":
-                self._forget(path)
+                self._flushed(path)
             elif call.action == "rename":
                 self._rename(call.places[0], path, call.exchanges)
             elif call.action == "delete" and not _holds_names(path):
-                self._forget(path)
-                self._add(path)
+                self._changes = [c for c in self._changes if c.path.parent != path]
+                self._add(path, deletes=True)
             elif call.action in ("open", "link", "mkdir") and not os.path.lexists(path):
                 self._add(path)
 
-    def fail(self, call: FileCall, step: int) -> None:
-        """Note the call that is about to be failed."""
-        self._enter(step)
+    def fail(self, call: FileCall, save: int) -> None:
+        """Note a call that is about to be failed: a flush, or the open that comes before one."""
+        self._enter(save)
+        if call.action in ("flush", "read") and call.places[0].is_dir():
+            self._unflushed = call.places[0]
         if call.action == "flush":
-            self._failed, self._all_failed = call.places[0], call.flushes_everything
+            for change in self._changes:
+                change.lost |= call.flushes_everything or change.path.parent == call.places[0]
 
-    def take_back(self) -> None:
-        """Undo what the failed flush was to keep. The writer must have ended."""
+    def end_save(self, raised: bool) -> None:
+        """Note that the save in which the error struck, or a later one, has ended."""
+        self._settle(None)
+        self._save_ended, self._raised = True, raised
+
+    def lost(self) -> list[NameChange]:
+        """Return the changes that ``take_back`` must undo, if the run is judged as it stands now."""
+        if self._save_ended:
+            self._settle(None)
+        lost_names = {name for change in self._changes if change.lost for name in change.names}
+        undone = [
+            replace(change)
+            for change in self._changes
+            if change.names & lost_names or change.path.parent == self._unflushed
+        ]
+        # A flush that was only left out destroys nothing. It is held against a saver only if it
+        # was to keep a new name, which spares SQLite: that skips the flush after a deletion.
+        return undone if any(change.lost or not change.deletes for change in undone) else []
+
+    def _enter(self, save: int) -> None:
+        if save != self._save:
+            self._save = save
+            self._settle(None)
+
+    def _flushed(self, directory: Path | None) -> None:
+        if self._raised:
+            for change in self._changes:
+                change.lost &= directory not in (None, change.path.parent)
+        self._settle(directory)
+
+    def _settle(self, directory: Path | None) -> None:
+        """Count the names in one directory as durable, or with ``None`` in all, unless they are lost."""
+        if directory in (None, self._unflushed):
+            self._unflushed = None
+        kept: list[NameChange] = []
+        changed_again: set[Path] = set()
         for change in reversed(self._changes):
-            if self._all_failed or change.path.parent == self._failed:
-                with unless_gone():
-                    self._undo(change)
-
-    def _enter(self, step: int) -> None:
-        if step != self._step:
-            self._step = step
-            self._forget(None)
-
-    def _forget(self, flushed: Path | None) -> None:
-        """Count the names in one directory as durable, or with ``None`` the names in all."""
-        if flushed is None or (flushed == self._failed and not self._all_failed):
-            self._failed, self._all_failed = None, False
-        kept = []
-        for change in self._changes:
-            if flushed not in (None, change.path.parent):
+            if not change.lost and directory in (None, change.path.parent):
+                changed_again |= change.names
+            elif not (change.lost and change.path in changed_again):
                 kept.append(change)
-            elif change.earlier:
-                remove_tree(change.earlier)
-        self._changes = kept
+        self._changes = kept[::-1]
 
     def _rename(self, source: Path, path: Path, exchanges: bool) -> None:
         if source == path or not os.path.lexists(source):
@@ -99,47 +130,64 @@ class FlushedNames:
             # A rename onto a folder that holds names fails, and then nothing moves.
             self._follow({source: path})
 
-    def _add(self, path: Path, source: Path | None = None) -> None:
+    def _add(self, path: Path, source: Path | None = None, deletes: bool = False) -> None:
         if not path.parent.is_relative_to(self._directory):
             return
         earlier = None
-        if os.path.lexists(path):
+        # A later save's changes are never undone. They can only make up for lost ones.
+        if os.path.lexists(path) and not self._save_ended:
             earlier = self._copies / str(next(self._numbers))
-            if _is_folder(path):
-                shutil.copytree(path, earlier, symlinks=True)
-            elif path.is_file() or path.is_symlink():
-                shutil.copy2(path, earlier, follow_symlinks=False)
-            else:
+            if not _copy(path, earlier):
                 return
-        self._changes.append(_NameChange(path, source, earlier))
+        self._changes.append(NameChange(path, source, earlier, deletes))
 
     def _follow(self, moves: dict[Path, Path]) -> None:
-        """Keep the paths of all that lies in a folder true when that folder moves."""
+        _follow(self._changes, moves)
+        if self._unflushed:
+            self._unflushed = _moved(self._unflushed, moves)
 
-        def moved(folder: Path) -> Path:
-            for old, new in moves.items():
-                if folder.is_relative_to(old):
-                    return new / folder.relative_to(old)
-            return folder
 
-        for change in self._changes:
-            change.path = moved(change.path.parent) / change.path.name
-            if change.source:
-                change.source = moved(change.source.parent) / change.source.name
-        if self._failed:
-            self._failed = moved(self._failed)
-
-    def _undo(self, change: _NameChange) -> None:
+def take_back(changes: list[NameChange]) -> None:
+    """Undo the changes, in a directory that is as it was when they were listed."""
+    left = [replace(change) for change in changes]
+    while left:
+        change = left.pop()
         path, source = change.path, change.source
-        free = source and source.parent.is_dir() and not os.path.lexists(source)
-        if source and free and os.path.lexists(path):
-            shutil.move(path, source)
-            self._follow({path: source})
-        if os.path.lexists(path):
-            remove_tree(path)
-        if change.earlier:
-            # Unlike a rename, this works on a target that refuses to rename.
-            shutil.move(change.earlier, path)
+        with unless_gone():
+            free = source and source.parent.is_dir() and not os.path.lexists(source)
+            if source and free and os.path.lexists(path):
+                shutil.move(path, source)
+                _follow(left, {path: source})
+            if os.path.lexists(path):
+                remove_tree(path)
+            if change.earlier:
+                _copy(change.earlier, path)
+
+
+def _copy(path: Path, copy: Path) -> bool:
+    """Copy a folder, a file or a symbolic link. Return false for anything else."""
+    if _is_folder(path):
+        shutil.copytree(path, copy, symlinks=True)
+    elif path.is_file() or path.is_symlink():
+        shutil.copy2(path, copy, follow_symlinks=False)
+    else:
+        return False
+    return True
+
+
+def _follow(changes: list[NameChange], moves: dict[Path, Path]) -> None:
+    """Keep the paths of all that lies in a folder true when that folder moves."""
+    for change in changes:
+        change.path = _moved(change.path.parent, moves) / change.path.name
+        if change.source:
+            change.source = _moved(change.source.parent, moves) / change.source.name
+
+
+def _moved(folder: Path, moves: dict[Path, Path]) -> Path:
+    for old, new in moves.items():
+        if folder.is_relative_to(old):
+            return new / folder.relative_to(old)
+    return folder
 
 
 def _is_folder(path: Path) -> bool:

@@ -1,188 +1,155 @@
-"""Fails each write, flush, close and rename of the real writer in turn, with ENOSPC and with EIO.
+"""Fails each call of the real writer in turn, with the errors that a disk, a quota or NFS can give.
 
-The failed call has no effect, and a failed flush or close also loses all that the file had not yet
-flushed. A failed close still closes the file. A few states fill the disk as it really fills: one write
-is cut short, and all later writes of that save fail. Errors on opening, deleting and reading are left out.
+The failed call has no effect, and a failed flush or close also loses all that it was to keep. A failed
+close still closes the file. ``error_plan`` chooses the errors, and ``injection`` makes one happen.
 """
 
-import errno
-import resource
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from durabench.engines.engine import PlannedState, Recording
-from durabench.engines.live.attempt import Attempt, PausedCall, attempt
-from durabench.engines.live.flushed_copies import FlushedCopies
-from durabench.engines.live.flushed_names import FlushedNames
-from durabench.engines.live.points import likeliest_first, within_saves
-from durabench.engines.live.states import state_of, undisturbed_state
+from durabench.engines.live.archive import captured_at
+from durabench.engines.live.attempt import Attempt
+from durabench.engines.live.error_plan import (
+    PlannedError,
+    can_be_failed,
+    plan_errors,
+    simpler_errors,
+)
+from durabench.engines.live.flushed_names import take_back
+from durabench.engines.live.injection import Injection, Rehearsed, Stop
+from durabench.engines.live.points import cases_of
+from durabench.engines.live.runner import Runner, aims_at, unreachable_states
+from durabench.engines.live.states import undisturbed_state
 from durabench.records.errors import UntestableError
-from durabench.records.verdicts import Reason
+from durabench.records.verdicts import Verdict
 from durabench.subjects.judge import CrashState
+from durabench.subjects.judgement import without_path
 from durabench.subjects.subject import Subject
-from durabench.system.processes.children import ChildRaisedError, hung
-from durabench.system.processes.patience import Patience
 from durabench.system.scratch.folders import remove_tree
-from durabench.system.syscalls.calls import FileCall
+from durabench.system.syscalls.selection import EVERYTHING
 
-_FAILED_ACTIONS = ("write", "resize", "flush", "close", "rename")
-#: One error at each of these is required. So is one at each step's first write to each file.
-_REQUIRED_ACTIONS = ("flush", "close", "rename")
-_ERRORS = (errno.ENOSPC, errno.EIO)
-#: The full disks are tried early, after this many single errors.
-_ERRORS_BEFORE_FULL_DISK = 2
-#: Threads may take another course in any one run, so a call that was missed gets a second try.
-_TRIES = 2
+_BOUND = (
+    "one error at every call, with a run of like reads or writes as one case, and every error that "
+    "fits at each kind of call"
+)
 _REHEARSALS_TO_RETRY = 3
-_BLOCK_BYTES = 4096
 _MISSED = "The writer ended without making the call that was to fail."
 
 
-@dataclass(frozen=True)
-class _PlannedError:
-    """One call to fail, as it was seen in the rehearsal."""
-
-    at: PausedCall
-    error_number: int
-    required: bool
-    #: The disk stays full for the rest of the save.
-    lasting: bool = False
-
-
 def every_error(subject: Subject, scratch: Path, seed: int) -> Recording:
-    began_s = time.monotonic()
-    rehearsal = attempt(subject, scratch, Attempt.run_to_end)
+    runner, began_s = Runner(subject, scratch), time.monotonic()
+    synchronous = False
+
+    def rehearse(run: Attempt) -> None:
+        nonlocal synchronous
+        for paused in run.calls():
+            synchronous = synchronous or paused.call.synchronous
+            run.release(paused)
+
+    rehearsal = runner.run(rehearse, EVERYTHING, explained=True)
+    calls, unreachable = rehearsal.passed, unreachable_states(rehearsal)
     # Pausing slows each call, so a save that starts again after an error needs more than its limit.
     limit_s = subject.timeout_s + _REHEARSALS_TO_RETRY * (time.monotonic() - began_s)
-    calls = [c for c in rehearsal.passed if c.call.action in _FAILED_ACTIONS and c.step]
-    calls = [paused for paused in calls if paused.call.can_fail]
-    if not calls:
+    rehearsed = Rehearsed(calls, limit_s, frozenset(paused.call.paths for paused in calls))
+    cases = [case for case in cases_of(calls, seed) if can_be_failed(case.at)]
+    if not (cases or unreachable):
         raise UntestableError(
-            "The writer made no write, flush, close or rename under its directory.",
+            "The writer made no call under its directory that could fail.",
             "Save into the directory given to __init__.",
         )
-    certain = within_saves(calls)
-    writes = [paused for paused in certain if paused.call.action == "write"]
-    required = {paused.id for paused in certain if paused.call.action in _REQUIRED_ACTIONS}
-    required |= {paused.id for paused in _first_to_each_file(writes)}
-    # Every call gets one of the two errors, in alternation, before any call gets the other.
-    errors = [
-        _PlannedError(paused, _ERRORS[(n + turn) % 2], turn == 0 and paused.id in required)
-        for turn in (0, 1)
-        for n, paused in enumerate(likeliest_first(calls, seed))
-    ]
-    errors[_ERRORS_BEFORE_FULL_DISK:_ERRORS_BEFORE_FULL_DISK] = [
-        _PlannedError(paused, errno.ENOSPC, required=True, lasting=True)
-        for paused in _disk_full_points(writes)
-    ]
-    states = [
-        PlannedState(partial(_failed, subject, scratch, e, limit_s), e.required) for e in errors
-    ]
-    return Recording.of(states, rehearsal.timeline.events)
+    errors = plan_errors(cases, seed)
+    if not runner.takes_snapshots:
+        errors = [part for error in errors for part in _stop_by_stop(error)]
+    search = _ErrorSearch(runner, rehearsed, synchronous)
+
+    def planned(error: PlannedError) -> PlannedState:
+        def smaller() -> Iterator[PlannedState]:
+            return map(planned, simpler_errors(error, cases))
+
+        return PlannedState(partial(search.open, error), error.required, smaller)
+
+    recording = Recording.of([*map(planned, errors), *unreachable], rehearsal.timeline.events)
+    same = sum(map(can_be_failed, calls)) - len(cases)
+    return replace(recording, bound=_BOUND, same=same, lane=runner.lane)
 
 
-def _first_to_each_file(writes: list[PausedCall]) -> list[PausedCall]:
-    return list({(paused.step, paused.call.paths): paused for paused in reversed(writes)}.values())
+def _stop_by_stop(error: PlannedError) -> list[PlannedError]:
+    """Return the runs that take the place of one, where a save is too large for snapshots."""
+    if error.saves_judged == 1:
+        return [error]
+    first = replace(error, saves_judged=1)
+    parts = [first, replace(first, lasting=True), replace(error, saves_judged=2), error]
+    return [part for number, part in enumerate(parts) if part not in parts[:number]]
 
 
-def _disk_full_points(writes: list[PausedCall]) -> list[PausedCall]:
-    """Return the last save's longest write, and its last, after which no call would tell of it."""
-    last_save = [paused for paused in writes if paused.step == writes[-1].step]
-    longest = sorted(last_save, key=lambda paused: paused.call.size_bytes or 0)[-1:]
-    return list({paused.id: paused for paused in longest + last_save[-1:]}.values())
+class _ErrorSearch:
+    """Turns each planned error into one crash state: the first stop that fails, or else the last."""
+
+    def __init__(self, runner: Runner, rehearsed: Rehearsed, synchronous: bool) -> None:
+        """``synchronous`` says that some writes flush their own bytes, so that all must be seen."""
+        self._runner, self._rehearsed, self._synchronous = runner, rehearsed, synchronous
+        #: Most errors leave the same files, so each digest is checked once under each promise.
+        self._passed: dict[Hashable, list[object]] = defaultdict(list)
+
+    @contextmanager
+    def open(self, error: PlannedError) -> Iterator[CrashState]:
+        yield self._state_after(error)
+
+    def _state_after(self, error: PlannedError) -> CrashState:
+        runner, at = self._runner, error.case.at
+        for aim in aims_at(at, self._rehearsed.calls, error.lasting or self._synchronous):
+            copies = runner.scratch / "copies"
+            injection = Injection(error, aim.id, self._rehearsed, copies, runner.takes_snapshots)
+            run = runner.run(injection.strike, aim.selection)
+            if run.point:
+                break
+        else:
+            return undisturbed_state(run, _MISSED)
+        stops = injection.stops(run)
+        again = injection.got_past(run) and runner.takes_snapshots and error.saves_judged != 1
+        screened = stops if again else stops[:-1]
+        unknown = [stop for stop in screened if not self._has_passed(stop)]
+        failed = next((stop for stop in unknown if not self._passes(stop, run.directory)), None)
+        if again and not failed:
+            return self._state_after(replace(error, lasting=True, saves_judged=1))
+        stop = failed or stops[-1]
+        _put_in_place(stop, run.directory, restore=bool(unknown))
+        return CrashState(
+            run.directory,
+            stop.output,
+            stop.point,
+            at.position + 1,
+            stop.reason,
+            without_path(stop.trouble, run.directory),
+            _digest(stop),
+            captured_at(run.directory, run.passed[: stop.calls_passed], stop.point),
+        )
+
+    def _has_passed(self, stop: Stop) -> bool:
+        return self._runner.subject.promised(stop.output) in self._passed[_digest(stop)]
+
+    def _passes(self, stop: Stop, directory: Path) -> bool:
+        subject = self._runner.subject
+        _put_in_place(stop, directory, restore=True)
+        verdict = subject.judge(directory, stop.output).verdict
+        if verdict is Verdict.INTACT and (digest := _digest(stop)) is not None:
+            self._passed[digest].append(subject.promised(stop.output))
+        return verdict is Verdict.INTACT
 
 
-@contextmanager
-def _failed(
-    subject: Subject, scratch: Path, error: _PlannedError, limit_s: float
-) -> Iterator[CrashState]:
-    for _ in range(_TRIES):
-        injection = _Injection(error, scratch / "copies", limit_s)
-        run = attempt(subject, scratch, injection.strike)
-        if run.point:
-            yield injection.state(run)
-            return
-    yield undisturbed_state(run, _MISSED)
+def _digest(stop: Stop) -> Hashable:
+    return stop.snapshot.digest if stop.snapshot and not stop.lost_names else None
 
 
-class _Injection:
-    """Makes one planned error happen in one run, with all the damage that a real one could do."""
-
-    def __init__(self, error: _PlannedError, copies: Path, timeout_s: float) -> None:
-        self._error, self._timeout_s = error, timeout_s
-        #: A folder for copies of the files and names as they were last flushed.
-        self._copies = copies
-        self._step, self._position = error.at.step, 0
-        self._names: FlushedNames | None = None
-
-    def strike(self, run: Attempt) -> None:
-        remove_tree(self._copies)
-        self._copies.mkdir()
-        flushed = FlushedCopies(run.directory, self._copies / "flushed")
-        if self._error.at.call.action == "flush":
-            self._names = FlushedNames(run.directory, self._copies / "names")
-        # Each call is a sign of life, so a writer that retries for ever needs a limit of its own.
-        retrying = Patience([run.writer.child.pid], self._timeout_s)
-        for paused in run.calls():
-            call = paused.call
-            if not run.point:
-                retrying.renew()
-            elif retrying.spent():
-                run.writer.failure = hung(self._timeout_s, retrying.held_up)
-                return
-            if run.point and paused.step > self._step:
-                return  # The next save would cover up the damage.
-            if paused.id == self._error.at.id and call.can_fail and not run.point:
-                if call.action in ("flush", "close"):
-                    flushed.discard(call)
-                if self._names:
-                    self._names.fail(call, paused.step)
-                self._inject(run, paused)
-            elif run.point and self._error.lasting and call.action == "write":
-                run.release(paused, self._error.error_number)
-            else:
-                if self._names:
-                    self._names.before(call, paused.step)
-                flushed.before(call)
-                run.release(paused)
-
-    def state(self, run: Attempt) -> CrashState:
-        reason, trouble, failure = None, "", run.writer.failure
-        if failure and not isinstance(failure, ChildRaisedError):
-            reason = Reason.WRITER_FAILED
-            trouble = f"the caller never heard of the error: the writer {failure}"
-        if run.progress.acked_step >= self._step:
-            if self._names:
-                self._names.take_back()
-            if reason is None:
-                reason, trouble = Reason.HID_ERROR, "it hid the error and acknowledged the step"
-        return replace(state_of(run, reason, trouble), position=self._position)
-
-    def _inject(self, run: Attempt, paused: PausedCall) -> None:
-        error = self._error
-        run.point = f"{errno.errorcode[error.error_number]} at {paused}"
-        cut_short = error.lasting and _cut_short(paused.call)
-        if cut_short:
-            run.point += ", which was cut short"
-        if error.lasting:
-            run.point += ", and at all later writes"
-        run.release(paused, 0 if cut_short else error.error_number)
-        self._step, self._position = paused.step, len(run.passed)
-
-
-def _cut_short(call: FileCall) -> bool:
-    """Have the kernel stop this write halfway, through a limit on the size of its process's files."""
-    start_bytes, half_bytes = call.offset_bytes, (call.size_bytes or 0) // 2
-    if start_bytes is None or not half_bytes:
-        return False
-    # Direct I/O takes only whole blocks.
-    limit_bytes = start_bytes + (half_bytes - half_bytes % _BLOCK_BYTES or half_bytes)
-    try:
-        resource.prlimit(call.notification.thread_id, resource.RLIMIT_FSIZE, (limit_bytes,) * 2)
-    except OSError:
-        return False
-    return True
+def _put_in_place(stop: Stop, directory: Path, restore: bool) -> None:
+    if restore and stop.snapshot:
+        remove_tree(directory)
+        directory.mkdir()
+        stop.snapshot.restore(directory)
+    take_back(stop.lost_names)

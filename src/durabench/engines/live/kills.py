@@ -5,55 +5,67 @@ it, so a kill says nothing about fsync.
 """
 
 import os
-import random
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from durabench.engines.engine import PlannedState, Recording
-from durabench.engines.live.attempt import Attempt, CallId, Strike, attempt
+from durabench.engines.live.attempt import Attempt, CallId, PausedCall, Strike, attempt, save_number
 from durabench.engines.live.flushed_copies import unless_gone
-from durabench.engines.live.points import first_of_each_step, likeliest_first, within_saves
+from durabench.engines.live.mid_write import mid_write_strikes
+from durabench.engines.live.points import Case, Role, cases_of, likeliest_first
+from durabench.engines.live.runner import Runner, aims_at, unreachable_states
 from durabench.engines.live.states import state_of, undisturbed_state
 from durabench.subjects.judge import CrashState
 from durabench.subjects.subject import Subject
+from durabench.system.syscalls.selection import CHANGES, Selection
 
-#: A kill before each of these is required. So is one at each step's first call, which follows an
-#: acknowledgement.
-_REQUIRED_ACTIONS = ("flush", "rename", "link", "mkdir", "delete")
-#: A kill just after each of these is required too, since they may leave a file empty.
-_EMPTYING = ("open", "resize")
-_KILLS_IN_WRITES = 2
-#: Kills in mid-write fall within this part of a save, clear of its two ends.
-_EARLIEST_SHARE, _LATEST_SHARE = 0.05, 0.85
-_POLL_S = 0.001
-_SECTOR_BYTES = 512
+_BOUND = "every state that the directory passes through, with a run of like writes as one case"
+#: These leave the directory as it is, as far as a kill can show.
+_IDLE_ACTIONS = ("flush", "close")
 _MISSED = "The writer ended without reaching the point at which it was to be killed."
 
 
 def every_kill(subject: Subject, scratch: Path, seed: int) -> Recording:
-    """Plan a kill in the middle of writing, after the last save, and before each call."""
-    rehearsal = attempt(subject, scratch, Attempt.run_to_end)
-    calls = within_saves(rehearsal.passed)
-    required = {paused.id for paused in calls if paused.call.action in _REQUIRED_ACTIONS}
-    required |= {paused.id for paused in first_of_each_step(calls)}
-    required |= {after.id for before, after in pairwise(calls) if before.call.action in _EMPTYING}
+    """Plan a kill in the middle of each save's writing, after the last save, and before each call."""
+    runner, listings = Runner(subject, scratch), dict[int, int]()
+    rehearse = partial(_rehearse, listings=listings)
+    rehearsal = runner.run(rehearse, Selection(bypasses=True), explained=True)
+    calls = rehearsal.passed
+    wanted = {paused.position for paused in calls if paused.progress.in_focus}
+    # The first call after a save shows what that save left, even if the next is not under test.
+    wanted |= {paused.position + 1 for paused in calls[:-1] if paused.progress.in_focus}
+    distinct = wanted - _same_as_next(rehearsal, listings)
+    cases = [case for case in cases_of(calls, seed) if case.at.position in distinct]
 
-    def kill(strikes: list[Strike], required: bool) -> PlannedState:
-        return PlannedState(partial(_killed, subject, scratch, strikes), required)
+    def before(case: Case) -> PlannedState:
+        return PlannedState(
+            partial(_killed_before, runner, case.at, calls),
+            required=case.certain and _stands_for_its_run(case),
+            smaller=lambda: map(before, filter(case.comes_earlier, cases)),
+        )
 
-    first, *later = _mid_write_strikes(
-        subject, rehearsal.progress.begun_step, _KILLS_IN_WRITES, seed
-    )
-    states = [kill(first, True), PlannedState(partial(_killed_at_end, subject, scratch), True)]
-    for paused in likeliest_first(rehearsal.passed, seed):
-        strike = partial(_before, wanted=paused.id)
-        # Threads may take another course in any one run, so a miss gets a second try.
-        states.append(kill([strike, strike], paused.id in required))
-    states += [kill(strikes, False) for strikes in later]
-    return Recording.of(states, rehearsal.timeline.events)
+    def in_writes(save: int) -> list[PlannedState]:
+        earlier = [other for other in writing if other < save]
+        return [
+            PlannedState(
+                partial(_killed_in_writes, runner, strikes),
+                required=number == 0,
+                smaller=lambda: (in_writes(other)[0] for other in earlier),
+            )
+            for number, strikes in enumerate(mid_write_strikes(subject.size_bytes, save, 2, seed))
+        ]
+
+    writing = _saves_that_write(rehearsal)
+    mid_writes = [state for save in reversed(writing) for state in in_writes(save)]
+    states = [*mid_writes[:1], PlannedState(partial(_killed_at_end, runner, len(calls)), True)]
+    states += [*map(before, likeliest_first(cases, seed)), *mid_writes[1:]]
+    recording = Recording.of(states + unreachable_states(rehearsal), rehearsal.timeline.events)
+    return replace(recording, bound=_BOUND, same=len(wanted) - len(cases), lane=runner.lane)
 
 
 def sampled_kills(subject: Subject, scratch: Path, seed: int, count: int) -> Recording:
@@ -61,35 +73,109 @@ def sampled_kills(subject: Subject, scratch: Path, seed: int, count: int) -> Rec
 
     @contextmanager
     def open_state(strikes: list[Strike]) -> Iterator[CrashState]:
-        run = _first_to_strike(subject, scratch, strikes, must_pause=False)
+        for strike in strikes:
+            run = attempt(subject, scratch, strike, must_pause=False)
+            if _settled(run):
+                break
         recording.events = max(recording.events, run.timeline.events, key=len)
         yield _state(run)
 
-    kills = _mid_write_strikes(subject, 1, count, seed)
+    kills = mid_write_strikes(subject.size_bytes, 1, count, seed)
     recording = Recording.of([PlannedState(partial(open_state, kill), True) for kill in kills], [])
+    recording.bound = "a sample of moments in the writing of one save"
     return recording
 
 
-@contextmanager
-def _killed(subject: Subject, scratch: Path, strikes: list[Strike]) -> Iterator[CrashState]:
-    yield _state(_first_to_strike(subject, scratch, strikes, must_pause=True))
+def _stands_for_its_run(case: Case) -> bool:
+    """Return whether a kill there leaves none of a run of writes, or is the one that leaves some."""
+    return case.role in (Role.FIRST, Role.LAST) or (case.role is Role.MIDDLE and not case.repeat)
+
+
+def _rehearse(run: Attempt, listings: dict[int, int]) -> None:
+    """Let the writer run, and note how its directory looks before and after each idle call."""
+    listings.clear()
+    for paused in run.calls():
+        if any(each.call.action in _IDLE_ACTIONS for each in (paused, *run.passed[-1:])):
+            listings[paused.position] = _listing(run.directory)
+        run.release(paused)
+
+
+def _listing(directory: Path) -> int:
+    """Return a hash of the names, sizes and times, which shows the work of calls that are not paused."""
+    entries = []
+    for parent, folders, files in os.walk(directory):
+        for name in folders + files:
+            with unless_gone():
+                status = os.lstat(os.path.join(parent, name))
+                entries.append((parent, name, status.st_mode, status.st_size, status.st_ctime_ns))
+    return hash(frozenset(entries))
+
+
+def _same_as_next(rehearsal: Attempt, listings: dict[int, int]) -> set[int]:
+    """Return the positions of the calls before which a kill leaves what one before the next call does.
+
+    That cannot be known if stores to a map change the files, or if threads may take another order.
+    """
+    if rehearsal.writer.bypasses.maps_files:
+        return set()
+    threads: dict[int, set[int]] = defaultdict(set)
+    for paused in rehearsal.passed:
+        threads[paused.save].add(paused.call.notification.thread_id)
+    return {
+        this.position
+        for this, following in pairwise(rehearsal.passed)
+        if this.call.action in _IDLE_ACTIONS
+        and (this.save, this.saves_ended) == (following.save, following.saves_ended)
+        and len(threads[this.save]) == 1
+        and listings[this.position] == listings[following.position]
+    }
+
+
+def _saves_that_write(rehearsal: Attempt) -> list[int]:
+    """Return the saves under test that were seen to write, or else the last, which may write unseen."""
+    in_saves = [p for p in rehearsal.passed if p.progress.in_focus and p.saves_ended < p.save]
+    written_bytes: Counter[int] = Counter()
+    for paused in in_saves:
+        if paused.call.action == "write":
+            written_bytes[paused.save] += paused.call.size_bytes or 1
+    # A save that writes next to nothing may be over before any of its files is seen to grow.
+    most_bytes = max(written_bytes.values(), default=0)
+    writing = [save for save, size_bytes in written_bytes.items() if 2 * size_bytes > most_bytes]
+    if not rehearsal.passed and rehearsal.progress.in_focus:
+        return [save for save in [save_number(rehearsal.progress)] if save]
+    return writing or [paused.save for paused in in_saves[-1:]]
 
 
 @contextmanager
-def _killed_at_end(subject: Subject, scratch: Path) -> Iterator[CrashState]:
-    run = attempt(subject, scratch, Attempt.run_to_end)
-    run.point = f"after step {run.progress.acked_step} was acknowledged"
-    yield undisturbed_state(run)
-
-
-def _first_to_strike(
-    subject: Subject, scratch: Path, strikes: list[Strike], must_pause: bool
-) -> Attempt:
-    for strike in strikes:
-        run = attempt(subject, scratch, strike, must_pause)
-        if run.point or run.writer.failure:
+def _killed_before(
+    runner: Runner, wanted: PausedCall, calls: list[PausedCall]
+) -> Iterator[CrashState]:
+    for aim in aims_at(wanted, calls):
+        run = runner.run(partial(_before, wanted=aim.id), aim.selection)
+        if _settled(run):
             break
-    return run
+    yield replace(_state(run), position=wanted.position)
+
+
+@contextmanager
+def _killed_in_writes(runner: Runner, strikes: list[Strike]) -> Iterator[CrashState]:
+    for strike in strikes:
+        run = runner.run(strike, CHANGES)
+        if _settled(run):
+            break
+    yield _state(run)
+
+
+@contextmanager
+def _killed_at_end(runner: Runner, position: int) -> Iterator[CrashState]:
+    run = runner.run(Attempt.run_to_end, Selection(writes=False))
+    run.point = f"after step {run.progress.acked_step} was acknowledged"
+    yield replace(undisturbed_state(run), position=position)
+
+
+def _settled(run: Attempt) -> bool:
+    """Return whether the kill struck or the writer failed, so that a second try would add nothing."""
+    return bool(run.point or run.writer.failure)
 
 
 def _state(run: Attempt) -> CrashState:
@@ -105,53 +191,3 @@ def _before(run: Attempt, wanted: CallId) -> None:
                 run.kill_rank(paused)
             return
         run.release(paused)
-
-
-def _mid_write_strikes(subject: Subject, step: int, count: int, seed: int) -> list[list[Strike]]:
-    """Return one kill in each equal stretch of a save, each with a strike to fall back on.
-
-    A saver that compresses may never write the chosen share of the bank's size. It is then killed at
-    its first bytes.
-    """
-    chance = random.Random(seed)
-    stretch = (_LATEST_SHARE - _EARLIEST_SHARE) / count
-    shares = [_EARLIEST_SHARE + stretch * (n + chance.random()) for n in range(count)]
-    strike = partial(_in_writes, step=step, size_bytes=max(subject.size_bytes, 1))
-    return [[partial(strike, share=share), partial(strike, share=0)] for share in shares]
-
-
-def _in_writes(run: Attempt, step: int, share: float, size_bytes: int) -> None:
-    """Strike once the files have grown by ``share`` of the bank, even inside one long write."""
-    before = _files(run.directory)
-    # Preallocation makes a file look written, so from then on only the bytes asked for can count.
-    preallocated, asked_bytes = False, 0
-    while not run.writer.finished:
-        paused = run.poll(_POLL_S)
-        action = paused.call.action if paused else None
-        if run.progress.begun_step < step:
-            before = _files(run.directory)
-        elif run.progress.acked_step < step:
-            written_bytes = sum(size for _, _, size in _files(run.directory) - before)
-            if preallocated and action not in ("flush", "close", "rename"):
-                written_bytes = min(written_bytes, asked_bytes)
-            if written_bytes >= max(share * size_bytes, 1):
-                run.point = f"with {min(written_bytes / size_bytes, 1):.0%} of step {step} written"
-                return
-            preallocated |= action == "resize"
-            if paused and action == "write":
-                asked_bytes += paused.call.size_bytes or size_bytes
-        if paused:
-            run.release(paused)
-
-
-def _files(directory: Path) -> set[tuple[int, int, int]]:
-    """Return each file's inode, time of change and bytes stored."""
-    files = set()
-    for parent, _, names in os.walk(directory):
-        for name in names:
-            with unless_gone():
-                status = os.lstat(os.path.join(parent, name))
-                # Some filesystems report no blocks at all.
-                allocated_bytes = status.st_blocks * _SECTOR_BYTES or status.st_size
-                files.add((status.st_ino, status.st_mtime_ns, min(status.st_size, allocated_bytes)))
-    return files

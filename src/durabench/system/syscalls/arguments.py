@@ -11,6 +11,9 @@ FICLONE, FICLONERANGE = 0x40049409, 0x4020940D
 O_UNNAMED = 0o20000000
 #: The flags with which an open by itself can create or empty a file.
 CHANGING_OPEN = os.O_CREAT | os.O_TRUNC | O_UNNAMED
+CREATING_OPEN = os.O_CREAT | O_UNNAMED
+#: An open with none of these flags only reads.
+OPEN_TO_CHANGE = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _RWF_DSYNC, _RWF_SYNC, _RWF_APPEND, _RWF_NOAPPEND = 0x2, 0x4, 0x10, 0x20
 #: An offset of -1, which tells ``pwritev2`` to use the file position.

@@ -5,17 +5,18 @@ import os
 import re
 import stat
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from durabench.records.schema import Action
 from durabench.records.sizes import format_size
-from durabench.system.syscalls.arguments import write_target
+from durabench.system.syscalls.arguments import OPEN_TO_CHANGE, open_flags, write_target
 from durabench.system.syscalls.notify import Notification
 from durabench.system.syscalls.stopped import resolve_parent
 from durabench.system.syscalls.table import ACTIONS
 
-_OPEN_TO_CHANGE = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _EXCHANGE = 0x2
+_OPEN_TO_LIST = os.O_DIRECTORY | os.O_NONBLOCK
 _DESCRIPTOR_LINK = re.compile(r"/proc/[0-9]+/(cwd|fd/[0-9]+)")
 #: The descriptor or the path is bad, or the thread has gone, so the call will do nothing.
 _NOTHING_THERE = (errno.ENOENT, errno.ESRCH, errno.ENOTDIR, errno.ESTALE)
@@ -23,7 +24,7 @@ _NOTHING_THERE = (errno.ENOENT, errno.ESRCH, errno.ENOTDIR, errno.ESTALE)
 
 @dataclass(frozen=True)
 class FileCall:
-    """A call that changes or flushes something under the directory, stopped before it runs."""
+    """A call that reads, changes or flushes something under the directory, stopped before it runs."""
 
     notification: Notification
     action: Action
@@ -33,10 +34,22 @@ class FileCall:
     places: tuple[Path, ...]
     #: The length of a write, if a single argument gives it.
     size_bytes: int | None = None
+    #: The flags of an open.
+    flags: int = 0
 
     def __str__(self) -> str:
         size = f" ({format_size(self.size_bytes)})" if self.size_bytes else ""
         return f"{self.notification.name} {' -> '.join(self.paths)}{size}"
+
+    @property
+    def transfers(self) -> bool:
+        """Whether it reads or writes an open file's bytes."""
+        return self.notification.syscall.family in ("read", "write")
+
+    @property
+    def lists(self) -> bool:
+        """Whether it opens a folder as the C library does in order to list it."""
+        return self.flags & _OPEN_TO_LIST == _OPEN_TO_LIST
 
     @property
     def flushes_everything(self) -> bool:
@@ -81,44 +94,58 @@ class FileCall:
 
 def decode(notification: Notification, directory: Path) -> FileCall | None:
     """Describe the call, or return ``None`` if it leaves ``directory`` (a resolved path) alone."""
-    syscall, arguments = notification.syscall, notification.arguments
-    flags, length = syscall.flags_argument, syscall.length_argument
-    if flags is not None and not arguments[flags] & _OPEN_TO_CHANGE:
-        return None
-    action = ACTIONS[syscall.family]
+    syscall = notification.syscall
+    action, flags = ACTIONS[syscall.family], 0
     try:
-        paths = _paths(notification, directory)
-        if not any(path.is_relative_to(directory) for path in paths):
+        if not (located := _located(_paths(notification, directory), directory)):
             return None
+        names, places = located
+        if action == "open":
+            flags = open_flags(notification)
+            action = "open" if flags & OPEN_TO_CHANGE else "read"
         if action == "close" and not _is_open_for_writing(notification):
             return None
-        if _is_bound_to_fail(action, paths):
+        if _is_bound_to_fail(action, places):
             return None
     except OSError as error:
         if error.errno not in _NOTHING_THERE:
             raise
         return None
-    names = (p.relative_to(directory) if p.is_relative_to(directory) else p.name for p in paths)
-    size_bytes = None if length is None else arguments[length]
-    return FileCall(notification, action, tuple(map(str, names)), tuple(paths), size_bytes)
+    length = syscall.length_argument
+    size_bytes = None if length is None else notification.arguments[length]
+    return FileCall(notification, action, names, places, size_bytes, flags)
 
 
-def _paths(notification: Notification, directory: Path) -> list[Path]:
+@lru_cache(maxsize=1024)
+def _located(
+    paths: tuple[str, ...], directory: Path
+) -> tuple[tuple[str, ...], tuple[Path, ...]] | None:
+    """Return a call's ``paths`` and ``places``, or ``None`` if they all lie outside the directory."""
+    places = tuple(map(Path, paths))
+    if not any(place.is_relative_to(directory) for place in places):
+        return None
+    names = (p.relative_to(directory) if p.is_relative_to(directory) else p.name for p in places)
+    return tuple(map(str, names)), places
+
+
+def _paths(notification: Notification, directory: Path) -> tuple[str, ...]:
     """Return the absolute path of each file that the call works on."""
-    if notification.name == "sync":
-        return [directory]
-    if notification.name == "syncfs":
+    name, operands = notification.name, notification.syscall.operands
+    if name == "sync":
+        return (str(directory),)
+    if name == "syncfs":
         # Any descriptor on the same filesystem will do, even one from outside the directory.
-        if os.stat(notification.first_path()).st_dev == directory.stat().st_dev:
-            return [directory]
-        return []
-    if notification.name == "msync":
+        same = os.stat(notification.first_path()).st_dev == directory.stat().st_dev
+        return (str(directory),) if same else ()
+    if name == "msync":
         mapped = notification.mapped_file(address=notification.arguments[0])
-        return [Path(mapped)] if mapped else []
-    return [
-        Path(os.readlink(path) if _DESCRIPTOR_LINK.fullmatch(path) else resolve_parent(path))
-        for path in map(notification.path, notification.syscall.operands)
-    ]
+        return (mapped,) if mapped else ()
+    if operands[0].path is None:
+        return (os.readlink(notification.first_path()),)
+    return tuple(
+        os.readlink(path) if _DESCRIPTOR_LINK.fullmatch(path) else resolve_parent(path)
+        for path in map(notification.path, operands)
+    )
 
 
 def _is_open_for_writing(notification: Notification) -> bool:
@@ -126,7 +153,7 @@ def _is_open_for_writing(notification: Notification) -> bool:
     return bool(os.lstat(notification.first_path()).st_mode & stat.S_IWUSR)
 
 
-def _is_bound_to_fail(action: Action, paths: list[Path]) -> bool:
+def _is_bound_to_fail(action: Action, paths: tuple[Path, ...]) -> bool:
     """Recognise the calls that programs try, and carry on from when they fail.
 
     The interceptor never sees a result, so a timeline would show these calls as if they had worked.

@@ -1,15 +1,15 @@
 """Runs a subject, and stops it before each system call that changes or flushes a directory.
 
 While the subject is stopped, an engine can kill it, fail the call, or note where the run has got to.
-Calls from native code, threads and child processes are all stopped. Writes through ``mmap`` or
-io_uring make no system call, so the interceptor cannot see them.
+Calls from native code, threads and child processes are all stopped. Reads are stopped only on
+request. Writes through ``mmap``, io_uring or AIO cannot be stopped, but ``bypasses`` can tell of them.
 """
 
 import errno
 import os
 import select
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from durabench.records.errors import UntestableError
@@ -17,7 +17,9 @@ from durabench.system.processes.children import Channel, Child, ChildError, fork
 from durabench.system.processes.patience import MOST_TIMEOUTS, Patience
 from durabench.system.processes.terminal import Terminal, raw_terminal
 from durabench.system.syscalls import notify, restarts
+from durabench.system.syscalls.bypasses import Bypasses
 from durabench.system.syscalls.calls import FileCall, decode
+from durabench.system.syscalls.selection import CHANGES, Selection
 
 #: How long to wait for a call before checking whether the subject has died or hung.
 POLL_S = 0.2
@@ -34,6 +36,7 @@ class SyscallInterceptor:
         directory: Path,
         timeout_s: float,
         stand_in: int,
+        selection: Selection,
     ) -> None:
         self.child = child
         #: All that the subject had printed when ``poll`` or ``drain`` last returned.
@@ -43,12 +46,15 @@ class SyscallInterceptor:
         self.failure: ChildError | None = None
         #: Called while the subject is stopped just before it prints. ``output`` is then up to date.
         self.before_output: Callable[[], None] | None = None
+        #: It is filled in only if the selection asks for that.
+        self.bypasses = Bypasses()
         self._listener = listener
         self._terminal = terminal
         #: It takes the place of a descriptor whose ``close`` was failed.
         self._stand_in = stand_in
         self._failed_a_close = False
         self._directory = directory
+        self._hands_out_reads = selection.reads or selection.read_opens or selection.offset
         self._timeout_s = timeout_s
         self._patience = Patience([child.pid], timeout_s)
         self._since_output = Patience([child.pid], MOST_TIMEOUTS * timeout_s)
@@ -119,8 +125,14 @@ class SyscallInterceptor:
         error_number = 0
         if notification.syscall.family == "sigaction":
             restarts.flag_new_handler(notification)
+        elif notification.syscall.family in ("map", "submit"):
+            # The thread may have gone, and then its call does nothing.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                self.bypasses.note(notification, self._directory)
         elif call := decode(notification, self._directory):
-            return call
+            # The filter cannot see the flags of ``openat2``, so it pauses that call even for a read.
+            if call.action != "read" or self._hands_out_reads:
+                return call
         elif self._failed_a_close and _works_on(notification, self._stand_in):
             error_number = errno.EBADF
         elif self.before_output and self._is_printing(notification):
@@ -152,6 +164,7 @@ def intercepted(
     *,
     optional: bool = False,
     restart_calls: bool = True,
+    selection: Selection = CHANGES,
 ) -> Iterator[SyscallInterceptor]:
     """Start ``run`` in a child, and pass it ``directory`` and the descriptor to print to.
 
@@ -162,7 +175,7 @@ def intercepted(
 
     def body(channel: Channel) -> None:
         try:
-            listener = notify.install(restart_calls)
+            listener = notify.install(restart_calls, selection, terminal.writing_end)
         except UntestableError:
             if not optional:
                 raise
@@ -182,5 +195,5 @@ def intercepted(
         os.close(writing_end)
         after_child.callback(os.close, stand_in)
         yield SyscallInterceptor(
-            child, listener, terminal, directory.resolve(), timeout_s, stand_in
+            child, listener, terminal, directory.resolve(), timeout_s, stand_in, selection
         )

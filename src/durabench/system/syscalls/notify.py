@@ -13,14 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from durabench.records.errors import UntestableError
-from durabench.system.syscalls import restarts, seccomp, table
+from durabench.system.syscalls import restarts, seccomp
+from durabench.system.syscalls.selection import CHANGES, PAUSABLE, Selection
 from durabench.system.syscalls.stopped import StoppedCall
 
-#: The calls that wait for an answer, by number.
-_STOPPED = table.all_except({"clone", "map", "chmod", "mknod"})
-
 _IOCTL_RECEIVE, _IOCTL_SEND, _IOCTL_ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
-_FLAG_CONTINUE, _FLAG_CHOSEN_NUMBER = 1, 1
+_IOCTL_SET_FLAGS = 0x40082104
+_FLAG_CONTINUE, _FLAG_CHOSEN_NUMBER, _FLAG_SAME_CORE = 1, 1, 1
 #: ``struct seccomp_notif``: the id, the thread, the call's number, and its six arguments.
 _NOTIFICATION = struct.Struct("=QI4xi12x6Q")
 #: ``struct seccomp_notif_resp``: the id, the negated errno, and the flags.
@@ -43,24 +42,25 @@ def _unavailable(cause: str) -> UntestableError:
     )
 
 
-def install(restart_calls: bool = False) -> int:
-    """Make this thread's file calls wait from now on, and return the listener.
+def install(restart_calls: bool = False, selection: Selection = CHANGES, output: int = 1) -> int:
+    """Make this thread's selected calls wait from now on, and return the listener.
 
-    With ``restart_calls``, a call that installs a signal handler waits too. ``restarts`` says why.
+    A write to the descriptor ``output`` always waits. With ``restart_calls``, so does a call that
+    installs a signal handler. ``restarts`` says why.
     """
-    if not _STOPPED:
+    if not PAUSABLE:
         raise _unavailable(f"{platform.system()} on {platform.machine()}")
-    conditions = {
-        number: restarts.SETS_A_HANDLER if syscall.family == "sigaction" else None
-        for number, syscall in _STOPPED.items()
-        if restart_calls or syscall.family != "sigaction"
-    }
     if restart_calls:
         restarts.flag_present_handlers()
     try:
-        return seccomp.install(seccomp.Stop.FOR_LISTENER, conditions)
+        rules = selection.conditions(output, restart_calls)
+        listener = seccomp.install(seccomp.Stop.FOR_LISTENER, rules)
     except OSError as error:
         raise _unavailable(f"seccomp: {error.strerror}") from None
+    # From Linux 6.6 on, the two sides can take turns on one core, which makes a call much cheaper.
+    with suppress(OSError):
+        fcntl.ioctl(listener, _IOCTL_SET_FLAGS, _FLAG_SAME_CORE)
+    return listener
 
 
 def receive(listener: int) -> Notification | None:
@@ -71,7 +71,7 @@ def receive(listener: int) -> Notification | None:
     except FileNotFoundError:
         return None
     notification_id, thread_id, number, *arguments = _NOTIFICATION.unpack(buffer)
-    return Notification(thread_id, _STOPPED[number], tuple(arguments), notification_id)
+    return Notification(thread_id, PAUSABLE[number], tuple(arguments), notification_id)
 
 
 def answer(listener: int, notification_id: int, error_number: int = 0) -> bool:

@@ -6,7 +6,7 @@ Each way of watching a program chooses the families that it stops.
 
 import platform
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -31,6 +31,8 @@ Family = Literal[
     "mkdir",
     "delete",
     "sigaction",
+    "read",
+    "submit",
 ]
 
 #: The word by which a result file's events describe a call of each family.
@@ -49,6 +51,7 @@ ACTIONS: dict[Family, Action] = {
     "mknod": "open",
     "mkdir": "mkdir",
     "delete": "delete",
+    "read": "read",
 }
 
 
@@ -133,6 +136,17 @@ _SYSCALLS = (
     # It touches no file. ``restarts`` explains why the interceptor may stop it.
     Syscall("rt_sigaction", "sigaction", 13, 134, ()),
 )
+#: These change no file by themselves, so they are stopped only for a watcher that asks for them.
+_ON_REQUEST = (
+    Syscall("read", "read", 0, 63, _FD),
+    Syscall("readv", "read", 19, 65, _FD),
+    Syscall("pread64", "read", 17, 67, _FD),
+    Syscall("preadv", "read", 295, 69, _FD),
+    Syscall("preadv2", "read", 327, 286, _FD),
+    Syscall("io_submit", "submit", 209, 2, ()),
+    Syscall("io_uring_setup", "submit", 425, 425, ()),
+    Syscall("io_uring_enter", "submit", 426, 426, ()),
+)
 
 
 def all_except(families: Container[Family]) -> dict[int, Syscall]:
@@ -140,10 +154,18 @@ def all_except(families: Container[Family]) -> dict[int, Syscall]:
 
     The result is empty on a system or processor whose numbers are not in the table.
     """
+    return _by_number(syscall for syscall in _SYSCALLS if syscall.family not in families)
+
+
+def on_request() -> dict[int, Syscall]:
+    """Return the calls that read a file or queue requests, which ``all_except`` leaves out."""
+    return _by_number(_ON_REQUEST)
+
+
+def _by_number(syscalls: Iterable[Syscall]) -> dict[int, Syscall]:
     return {
         number: syscall
-        for syscall in _SYSCALLS
+        for syscall in syscalls
         if sys.platform == "linux"
-        and syscall.family not in families
         and (number := getattr(syscall, platform.machine(), None)) is not None
     }
