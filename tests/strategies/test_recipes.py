@@ -173,3 +173,12 @@ def test_names_are_read_in_any_case_and_order():
 def test_a_near_miss_is_answered_with_the_likely_name(name, words):
     with pytest.raises(BadInputError, match=words):
         resolve(name)
+
+
+@pytest.mark.parametrize("name", ["new-file", "marker"])
+def test_a_repeated_step_never_touches_its_first_file_and_takes_no_place_of_its_own(tmp_path, name):
+    saver = resolve(name).build(tmp_path, {})
+    for value, step in enumerate([1, 2, 2, 2]):
+        saver.save({"value": torch.tensor(value)}, step)
+    assert saver.load()["value"] == 3
+    assert {path.name for path in tmp_path.glob("*.pt")} == {"step-000001.pt", "step-000002-2.pt"}

@@ -17,7 +17,7 @@ from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.runs.plan import SearchSettings, TimingSettings
 from durabench.runs.policy import searches_for
 from durabench.runs.probes import failed_loads, recoveries, stale_steps
-from durabench.runs.survey.jobs import CONTROL_STEPS, control_job
+from durabench.runs.survey.jobs import CONTROL_STEPS, control_job, survey_jobs
 from durabench.runs.survey.scenarios import SurveyedJob
 from durabench.runs.survey.survey import Survey, planned_job, unknown_scenario
 from durabench.runs.watcher import Watcher
@@ -93,7 +93,7 @@ class FaultRunner:
         if outcome.verdict.unsafe:
             return candidate
         survey = Survey(candidate, self._settings, self._record_job, self._watcher)
-        findings = survey.findings(SurveyedJob(job, engine.saves))
+        findings = survey.findings(SurveyedJob(job, engine.saves), survey_jobs(candidate))
         scenarios = []
         for finding in itertools.chain(findings, self._probed(candidate)):
             if isinstance(finding, Scenario):

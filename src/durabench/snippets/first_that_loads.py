@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 Loaded = TypeVar("Loaded")
-DAMAGE = (None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)  # A cut file gives EINVAL.
+DAMAGE = (None, errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EINVAL)  # Cut files give EINVAL.
 
 
 def first_that_loads(paths: Iterable[Path], read: Callable[[Path], Loaded]) -> Loaded | None:

@@ -71,7 +71,13 @@ def survey_jobs(candidate: StrategyCandidate) -> list[Job]:
         return _long_jobs(candidate)
     keeps = candidate.strategy.keeps
     steps = [*range(1, keeps + 1), *range(keeps, 2 * keeps + 1)]
-    return [Job("in a job that saves a step twice", control_bank(candidate.bank), _of(steps, True))]
+    return [
+        Job(
+            "in a job that saves a step twice",
+            control_bank(candidate.bank),
+            _of(steps, loaded=True),
+        )
+    ]
 
 
 def _long_jobs(candidate: StrategyCandidate) -> list[Job]:
@@ -88,9 +94,14 @@ def _long_jobs(candidate: StrategyCandidate) -> list[Job]:
             finds_leaks=True,
         ),
         Job("in a job that saves each step twice", small, _of(twice), checked=2 * (slots + 1)),
-        Job("in a job that saves what it loaded", medium, _of(list(range(slots + 1)), True), 1),
-        # A save of the loaded step may replace the file that training would have changed.
-        Job("in a job that trains on what it loaded", medium, _of([1], True), 1),
+        Job("in a job that saves what it loaded", medium, _of([0, 1], loaded=True), checked=1),
+        # That save may take the mapped file's name away, which hides what later steps would do to it.
+        Job(
+            "in a job that trains on what it loaded",
+            medium,
+            _of(list(range(1, slots + 2)), loaded=True),
+            checked=1,
+        ),
     ]
     if medium is not bank:
         size = format_size(bank.size_bytes)

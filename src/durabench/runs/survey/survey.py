@@ -1,7 +1,7 @@
 """Runs the jobs of the survey, compares their saves, and says which of them must be crashed."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from durabench.engines.budget import Budget
@@ -13,7 +13,7 @@ from durabench.records.schema import Leak, Note, Outcome
 from durabench.records.verdicts import Fault, Verdict
 from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.plan import SearchSettings
-from durabench.runs.survey.jobs import Job, needs_long_survey, resized, survey_jobs
+from durabench.runs.survey.jobs import Job, needs_long_survey, resized
 from durabench.runs.survey.scenarios import SurveyedJob, scenarios_for
 from durabench.runs.watcher import Watcher
 from durabench.subjects.judgement import Judgement
@@ -71,14 +71,17 @@ class Survey:
         #: The successions that come and go with the timing of threads.
         self._chance = Features()
 
-    def findings(self, control: SurveyedJob) -> Iterator[Scenario | Leak | Note]:
+    def findings(
+        self, control: SurveyedJob, jobs: Sequence[Job]
+    ) -> Iterator[Scenario | Leak | Note]:
+        """Run the jobs, up to the first that does not pass."""
         if not control.saves:
             if needs_long_survey(self._candidate.strategy):
                 yield self._unknown(Judgement(Verdict.UNTESTED, detail=_UNSEEN))
             return
         passed, refused = [control], False
         try:
-            for job in survey_jobs(self._candidate):
+            for job in jobs:
                 surveyed, ended_by_refusal = self._run(job)
                 passed.append(surveyed)
                 refused |= ended_by_refusal or any(save.refused for save in surveyed.saves)
@@ -121,7 +124,8 @@ class Survey:
             for index in range(min(self._candidate.saves, len(surveyed.saves)))
         ]
         kinds = 0
-        for surveyed in sorted(passed, key=lambda surveyed: surveyed.job.bank.size_bytes):
+        # A small bank is the quickest to crash, and a long job shows best what is chance.
+        for surveyed in sorted(passed, key=lambda s: (s.job.bank.size_bytes, -len(s.saves))):
             novel = self._novel(surveyed, crashed, patterns)
             by_order_alone = [index for index, new in novel.items() if not new.outlines]
             if by_order_alone and is_threaded(surveyed.saves):

@@ -81,6 +81,9 @@ class _Watch:
     def _reset(self) -> None:
         self._saves: list[ObservedSave] = []
         self._moments: dict[int, _Moment] = {}
+        #: What was held when the last save ended, and the paths that were the last to be added.
+        self._usage = Usage()
+        self._newest: frozenset[str] = frozenset()
         self._copied_bytes = 0
         self._enough = False
 
@@ -95,32 +98,33 @@ class _Watch:
             run.release(paused)
 
     def _save(self, number: int) -> ObservedSave:
-        self._saves += [ObservedSave() for _ in range(number - len(self._saves))]
+        self._saves += [ObservedSave(newest=self._newest) for _ in range(number - len(self._saves))]
         return self._saves[number - 1]
 
     def _before_a_line(self, run: Attempt) -> None:
         """The writer is paused. It is about to begin a save, or to tell how one has ended."""
         engine, progress = self._engine, run.progress
         number = progress.saves_begun
-        if number > progress.saves_acked + progress.saves_failed:
-            usage = self._save(number).usage = Usage.of(run.directory, run.writer.child.pid)
+        if number and number <= progress.saves_acked + progress.saves_failed:
+            return
+        usage = Usage.of(run.directory, run.writer.child.pid)
+        if number:
+            self._save(number).usage = usage
             self._enough = (
                 len(run.passed) > engine.most_calls or usage.size_bytes > engine.most_bytes
             )
             engine.show(number, self._subject.steps, "saves")
-        elif number:
-            return
+        self._newest = frozenset(usage.files.keys() - self._usage.files.keys()) or self._newest
+        self._usage = usage
         if engine.checked and number <= engine.checked:
             self._moments[number] = self._moment(run)
 
     def _moment(self, run: Attempt) -> _Moment:
         earlier = self._moments[max(self._moments)].files if self._moments else None
-        usage = self._saves[-1].usage if self._saves else None
-        usage = usage or Usage.of(run.directory, run.writer.child.pid)
-        if self._copied_bytes + usage.size_bytes > MOST_COPIED_BYTES:
+        if self._copied_bytes + self._usage.size_bytes > MOST_COPIED_BYTES:
             raise UntestableError(
-                f"Its small saves leave {format_size(usage.size_bytes)} of files, which is too much "
-                "to copy after each save.",
+                f"Its small saves leave {format_size(self._usage.size_bytes)} of files, which is too "
+                "much to copy after each save.",
                 "Let it reserve less space in advance while it is tested.",
             )
         files = DirectoryCopy.of(run.directory, earlier)

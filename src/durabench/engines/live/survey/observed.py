@@ -84,6 +84,8 @@ class ObservedSave:
     #: It is ``None`` until the save has ended.
     usage: Usage | None = None
     refused: bool = False
+    #: The paths that the save before it added, which hold the newest checkpoint.
+    newest: frozenset[str] = frozenset()
 
     def add(self, call: ObservedCall, size_bytes: int | None) -> None:
         if call.action == "write":

@@ -81,7 +81,7 @@ class Patterns:
         for call in save.calls:
             by_rank[call.rank].append(self._token(call))
         successions = (pair for tokens in by_rank.values() for pair in _successions(tokens))
-        outline = frozenset(histories - apart), partial
+        outline = frozenset(histories - apart), partial, _harms_newest_early(save)
         return Features(frozenset({outline, *apart}), frozenset(successions))
 
     def _histories(self, calls: Sequence[ObservedCall]) -> set[frozenset[tuple[_Token, _Token]]]:
@@ -130,6 +130,19 @@ def _successions(tokens: Iterable[_Token]) -> Iterable[tuple[_Token, _Token]]:
         else:
             ordered += group
     return itertools.pairwise([*ordered, _EDGE])
+
+
+def _harms_newest_early(save: ObservedSave) -> bool:
+    """Return whether it deletes a file of the newest checkpoint while it still has writes to make.
+
+    With its name masked, that file looks like an old one, which may safely go first.
+    """
+    deleted = False
+    for call in save.calls:
+        if deleted and call.action == "write":
+            return True
+        deleted |= call.action == "delete" and call.paths[0] in save.newest
+    return False
 
 
 def _only_deletes(history: Iterable[tuple[_Token, _Token]]) -> bool:
