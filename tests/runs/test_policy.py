@@ -1,5 +1,7 @@
 """Which searches are wanted. None is ever dropped: one that cannot run is planned as skipped."""
 
+from dataclasses import replace
+
 import pytest
 
 from durabench.records.verdicts import Fault
@@ -7,6 +9,7 @@ from durabench.runs.planning import plan_crash
 from durabench.runs.policy import searches_for
 from durabench.runs.request import Request
 from durabench.subjects.first_save import FirstSave
+from durabench.subjects.scenario import Scenario
 from tests.engines.block.subjects import require
 from tests.support.commands import ROOT
 
@@ -21,6 +24,10 @@ def wanted(tmp_path, monkeypatch):
     def engines(strategy, fault, **flags):
         plan = plan_crash(Request(strategies=[strategy], faults=[fault], **flags), scratch=tmp_path)
         (candidate,) = plan.candidates
+        if candidate.strategy.users_own:
+            first_save = FirstSave(candidate.strategy, candidate.bank)
+            scenario = Scenario("in the first save", first_save, (Fault.POWER_CUT,))
+            candidate = replace(candidate, scenarios=(scenario,))
         (storage,) = candidate.places(Fault(fault))
         searches, _ = searches_for(Fault(fault), candidate, storage, plan.searches)
         return [name(search) for search in searches]

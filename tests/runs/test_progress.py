@@ -8,11 +8,13 @@ import torch
 
 from durabench.engines.search import StatesTried
 from durabench.records.schema import Event
+from durabench.records.verdicts import Fault
 from durabench.runs import estimate
 from durabench.runs.execute import execute
 from durabench.runs.planning import plan_crash
 from durabench.runs.progress_log import ProgressLog
 from durabench.runs.request import Request
+from durabench.snippets.snippet import Snippet
 from durabench.strategies.user import class_spec
 from durabench.system.processes.children import call_forked, uninterrupted
 from durabench.system.processes.waits import OutOfTime, deadline, on_each_tick, tick
@@ -42,14 +44,17 @@ class Listening(ProgressLog):
 
 def slow_plan(tmp_path):
     request = Request(size="16KiB", faults=["kill"], engine="live", max_states=2)
-    return plan_crash(request, [class_spec("slow", SlowToLoad)], scratch=tmp_path)
+    # With a snippet it gets the short survey, which spares a hundred slow loads.
+    slow = replace(class_spec("slow", SlowToLoad), snippet=Snippet("durable"))
+    return plan_crash(request, [slow], scratch=tmp_path)
 
 
 def test_a_log_shows_the_control_run_the_revised_estimate_and_each_search(tmp_path):
     plan, log = slow_plan(tmp_path), Listening()
     execute(plan, tmp_path / "r.jsonl", log)
     # Each of the two states is loaded twice, which the assumed pace knows nothing of.
-    assert estimate.plan_s(plan) < 2 * 2 * 0.3 < log.estimates_s[0]
+    assumed_s = estimate.searches_s(plan.candidates[0], Fault.KILL, plan.searches)
+    assert assumed_s < 2 * 2 * 0.3 < log.estimates_s[0]
     revised = next(n for n, line in enumerate(log.lines) if "from the control run" in line)
     assert any(line.endswith("s so far") for line in log.lines[:revised])
     for count in range(3):

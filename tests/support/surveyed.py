@@ -1,5 +1,6 @@
 """Savers whose bugs show only in what a long job does, each beside a correct saver of its kind."""
 
+import faulthandler
 import fcntl
 import hashlib
 import io
@@ -256,6 +257,7 @@ class ReusesTheMappedFile(MapsReadOnly):
     access = mmap.ACCESS_COPY
 
     def write(self, state, path):
+        faulthandler.disable()  # pytest would print the SIGBUS that is to come.
         if len(self.files()) > 1:
             self.files()[0].rename(path.with_suffix(".tmp"))
             flush(self.directory)
