@@ -48,13 +48,14 @@ def test_a_required_call_that_the_writer_makes_only_once_leaves_a_gap(tmp_path):
                 (tmp_path / "seen").touch()
                 flush(directory)
 
-    for fault in (Fault.KILL, Fault.IO_ERROR):
+    # The flush can fail with four errors, and the open of its directory gets one more.
+    for fault, missed in ((Fault.KILL, 1), (Fault.IO_ERROR, 5)):
         (tmp_path / "seen").unlink(missing_ok=True)
         found = searched(FlushesMoreTheFirstTime(SAFE, 8 * KIB, steps=1), fault, tmp_path)
         (trial,) = trials(found)
         assert (verdict(found), trial.required_total - trial.required_tried) == (
             Verdict.UNTESTED,
-            1,
+            missed,
         )
         control = searched(FlushesMoreTheFirstTime(SAFE, 8 * KIB, steps=1), fault, tmp_path)
         assert verdict(control) is Verdict.INTACT

@@ -4,6 +4,7 @@ import resource
 from collections.abc import Callable
 from contextlib import suppress
 
+from durabench.engines.live.flushed_copies import unless_gone
 from durabench.system.linux.kernel_files import text_or_empty
 from durabench.system.syscalls.calls import FileCall
 
@@ -15,7 +16,9 @@ def cut_short(call: FileCall) -> Callable[[], None] | None:
 
     It returns ``None`` if the call is not one that can be cut short.
     """
-    start_bytes, half_bytes = call.offset_bytes, (call.size_bytes or 0) // 2
+    start_bytes, half_bytes = None, (call.size_bytes or 0) // 2
+    with unless_gone():
+        start_bytes = call.offset_bytes
     status = text_or_empty(f"/proc/{call.notification.thread_id}/status")
     if start_bytes is None or not half_bytes or not status:
         return None
