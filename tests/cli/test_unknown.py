@@ -62,8 +62,8 @@ def test_the_models_second_opinion_is_given_at_any_size(tmp_path):
 
 def test_a_second_opinion_that_cannot_be_given_is_unknown(tmp_path):
     require()
-    done = crash(tmp_path, "buggy:WritesThroughMmap", *CUTS, "--max-states", 60)
-    assert (done.returncode, "mmap" in done.stdout or "maps" in done.stdout) == (3, True)
+    done = crash(tmp_path, "unfollowed:MakesAPipe", *CUTS, "--max-states", 60)
+    assert (done.returncode, "is a pipe" in done.stdout) == (3, True)
     assert durabench(*settling_command(done), "--max-states", 60, cwd=tmp_path).returncode == 0
 
 

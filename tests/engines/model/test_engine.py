@@ -97,17 +97,17 @@ def test_a_file_written_under_its_final_name_needs_a_loader_that_checks_it(tmp_p
 def test_outcomes_have_their_place_on_the_trial(tmp_path):
     counts = []
     found = findings(
-        saving("rename+fsync"),
+        saving("rename+fsync+dirsync"),
         tmp_path,
         budget=Budget(states=6),
         name="7",
         progress=lambda *pair: counts.append(pair),
     )
     events = trial(found).events
-    assert list(dict.fromkeys(counts)) == [(done, 6) for done in range(7)]
+    assert counts == [(done, 6) for done in range(7)]
     assert trial(found).states_tried == 6 < trial(found).states_total
-    assert [e.action or e.kind for e in events if e.action != "write"][:5] == [
-        *("begin", "open", "flush", "rename", "ack")
+    assert [e.action or e.kind for e in events if e.action != "write"][:6] == [
+        *("begin", "open", "flush", "rename", "flush", "ack")
     ]
     for outcome in outcomes(found):
         assert (outcome.engine, outcome.fault) == (EngineName.MODEL, Fault.POWER_CUT)

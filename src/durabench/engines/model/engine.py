@@ -53,7 +53,8 @@ class ModelEngine:
     def cost(self, fault: Fault, pace: Pace) -> Cost:
         # Each write can be torn by a kill. A power cut can also lose any change in several ways.
         optional = pace.writes if fault is Fault.KILL else _CUTS_PER_CALL * pace.calls
-        return Cost(pace.writing_s, pace.other_calls, optional, pace.judging_s, _USUAL_STATES)
+        required = pace.other_calls * (1 if fault is Fault.KILL else _CUTS_PER_CALL)
+        return Cost(pace.writing_s, required, optional, pace.judging_s, _USUAL_STATES)
 
     def record(
         self, subject: Subject, fault: Fault, storage: Storage, seed: int, examine: Examine[T]
