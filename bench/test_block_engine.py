@@ -1,7 +1,9 @@
 """How fast the block engine judges crash states, against a bare loop of ``mount`` and ``umount``."""
 
+import os
 import subprocess
 import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -69,6 +71,16 @@ def judged_per_s(subject, scratch):
     return len(verdicts) / (time.perf_counter() - started_s)
 
 
+@contextmanager
+def on_one_core():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 @pytest.mark.parametrize(
     "saving", [StrategySubject, NeverTheSame], ids=["as-shipped", "loader-on-every-state"]
 )
@@ -82,10 +94,14 @@ def test_states_judged_per_second(benchmark, durabench_dirs, saving):
     with scratch_folder(durabench_dirs[0]) as scratch:
         before = bare_mounts_per_s(scratch, by_commands)
         judged = benchmark.pedantic(judged_per_s, (subject, scratch), rounds=1)
+        with on_one_core():
+            alone = judged_per_s(subject, scratch)
         bare = (before + bare_mounts_per_s(scratch, by_commands)) / 2
         floor = bare_mounts_per_s(scratch, by_system_calls)
     benchmark.extra_info["mount_calls_per_s"] = floor
     benchmark.extra_info.update(states_per_s=judged, bare_mounts_per_s=bare, ratio=judged / bare)
     print(f"\n{judged:.1f} states/s, {bare:.1f} bare mounts/s, ratio {judged / bare:.2f}")
+    benchmark.extra_info.update(one_core_states_per_s=alone, one_core_ratio=alone / bare)
+    print(f"{alone:.1f} states/s on one core, ratio {alone / bare:.2f}")
     print(f"{floor:.1f} mounts/s by system calls alone, with no command started")
     assert judged / bare >= LEAST_RATIO

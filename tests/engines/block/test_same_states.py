@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from durabench.engines.block import schedules
 from durabench.engines.block.digests import tree_digest
 from durabench.engines.block.disk import DIRECTORY, attached_disk
 from durabench.engines.block.epochs import split
@@ -58,7 +59,9 @@ def changes_by_kind_of_write(filesystem, folder):
         pytest.param("ext4:data=writeback,journal_async_commit", marks=pytest.mark.long),
     ],
 )
-def test_a_redundant_write_changes_no_file(tmp_path, filesystem):
+def test_a_redundant_write_changes_no_file(tmp_path, monkeypatch, filesystem):
+    # The run is short, and should still have its journal emptied.
+    monkeypatch.setattr(schedules, "_REQUESTS_PER_JOURNAL", 20)
     require(filesystem)
     found = call_forked(
         lambda: changes_by_kind_of_write(parse_filesystem(filesystem), tmp_path), 300

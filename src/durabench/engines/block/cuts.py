@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
 
-from durabench.engines.block.epochs import Epoch, amid_like_writes, split
+from durabench.engines.block.epochs import Epoch, among_like_writes, split
 from durabench.engines.block.log import Kind
 from durabench.engines.block.losses import Loss, Losses
 from durabench.engines.block.trace import BlockTrace, Cut
@@ -126,7 +126,7 @@ class Planner:
 
     def _ranked(self, trace: BlockTrace, quiet: bool, redundant: Set[int]) -> Iterator[_Ranked]:
         epochs = split(trace, self._in_focus)
-        amid = amid_like_writes(trace, epochs)
+        late, amid = among_like_writes(trace, epochs)
         # Only the subject's own flushes end a quiet epoch, so its subsets hold the subject's own data.
         thorough = quiet or len(epochs) == 1
         for epoch, turn, danger in _in_turns(trace, epochs):
@@ -145,6 +145,9 @@ class Planner:
             yield _Ranked(first if epoch.marks else rest, first_turn, danger, latest)
             for age, cut in enumerate(earlier, start=1):
                 yield _Ranked(rest, turn + age, danger, cut)
+            if epoch in late and not quiet:
+                # The quiet run loses and tears the same file's data, when the subject flushes it.
+                rest = _Tier.OPTIONAL
             losses = Losses(trace.requests, epoch, redundant)
             systematic = itertools.chain(
                 losses.systematic(), () if self._journal else losses.singles()

@@ -8,6 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from durabench.engines.block.log import Kind
 from durabench.engines.block.trace import BlockTrace, Cut, Mark, Torn
@@ -86,23 +87,25 @@ def _between_flushes(trace: BlockTrace) -> Iterator[Epoch]:
         start = stop + 1
 
 
-def amid_like_writes(trace: BlockTrace, epochs: list[Epoch]) -> set[Epoch]:
-    """Return the epochs that lie deep inside a stretch in which the subject does nothing but write.
+class LikeWrites(NamedTuple):
+    """The epochs that lie deep inside a stretch in which the subject does nothing but write."""
 
-    Those after the first few writes to each file stand for them, and so do the last that each has.
-    """
+    #: Those that come after the first few writes to a file.
+    late: set[Epoch]
+    #: The same without each file's last ones, which stand for the rest together with the first few.
+    amid: set[Epoch]
+
+
+def among_like_writes(trace: BlockTrace, epochs: list[Epoch]) -> LikeWrites:
     moments = list(_last_writes(trace.marks))
     inside: dict[Epoch, _Write] = {}
     for epoch in epochs:
         before, last = moments[epoch.marks.start], moments[epoch.marks.stop]
         if before and last and before.stretch == last.stretch:
             inside[epoch] = last
-    latest = {(write.stretch, write.paths): write for write in inside.values()}
-    return {
-        epoch
-        for epoch, write in inside.items()
-        if write.count > _FIRST_WRITES and write != latest[write.stretch, write.paths]
-    }
+    last_writes = set({(write.stretch, write.paths): write for write in inside.values()}.values())
+    late = {epoch for epoch, write in inside.items() if write.count > _FIRST_WRITES}
+    return LikeWrites(late, {epoch for epoch in late if inside[epoch] not in last_writes})
 
 
 @dataclass(frozen=True)

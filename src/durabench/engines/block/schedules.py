@@ -33,6 +33,8 @@ COMMIT: Force = "forced journal commit"
 WRITE_BACK: Force = WRITE_BACK_LABEL
 
 _ALWAYS_FORCED_WRITES = 4
+#: Recovery reads a journal block by block, and forcing makes it long. So it is emptied this often.
+_REQUESTS_PER_JOURNAL = 64
 
 # Closing or renaming a file can start the write-back of its data, and a journal commit may overtake
 # that data. To make sure that the commit does, the disk holds its writes until the commit has begun.
@@ -82,6 +84,8 @@ class _Marker:
         self._output_bytes = 0
         #: How many requests the disk had served when the subject began its latest print.
         self._printing_at: int | None = None
+        #: How many requests the disk had served when the journal was last empty.
+        self._emptied_at = disk.recorder.requests
         self._holds: Counter[str] = Counter()
         #: While writes are held, the time at which to force a commit even if no call has come.
         self.due_s = math.inf
@@ -145,6 +149,12 @@ class _Marker:
             self._disk.filesystem.row.commit(self._neighbour)
         else:
             write_back(self._neighbour)
+        if (
+            self._schedule.force
+            and self._disk.recorder.requests > self._emptied_at + _REQUESTS_PER_JOURNAL
+        ):
+            self._disk.filesystem.row.empty_journal(self._neighbour)
+            self._emptied_at = self._disk.recorder.requests
 
 
 def _as_utf8(text: str) -> str:

@@ -1,6 +1,9 @@
 """ext4, with a journal or without one."""
 
+import fcntl
 import os
+import struct
+from contextlib import suppress
 from pathlib import Path
 
 from durabench.records.sizes import KIB
@@ -96,6 +99,8 @@ _DEFAULT_OPTIONS = {
     "nodiscard",
 }
 _JOURNAL_DATA_FL = 0x4000
+#: EXT4_IOC_CHECKPOINT of linux/ext4.h, and its argument with no flags.
+_CHECKPOINT, _NO_FLAGS = 0x4004662B, struct.pack("=I", 0)
 _JOURNALS = Path("/proc/fs/jbd2")
 
 
@@ -112,6 +117,12 @@ def _commit(neighbour: int) -> None:
             os.fsync(device)
     else:
         commit_by_fsync(neighbour)
+
+
+def _empty_journal(neighbour: int) -> None:
+    """The request is refused before Linux 5.13, and where there is no journal."""
+    with suppress(OSError):
+        fcntl.ioctl(neighbour, _CHECKPOINT, _NO_FLAGS)
 
 
 def _read_features(scratch: Path) -> Features:
@@ -160,6 +171,7 @@ EXT4 = Filesystem(
     mkfs="mkfs.ext4 -qF -E nodiscard,lazy_itable_init=0,lazy_journal_init=0",
     package=PACKAGE,
     commit=_commit,
+    empty_journal=_empty_journal,
     read_features=_read_features,
     mkfs_arguments=_mkfs_arguments,
     carried="data barrier nobarrier commit delalloc nodelalloc auto_da_alloc noauto_da_alloc data_err "

@@ -1,8 +1,9 @@
 """Finds the disk writes that make no difference to what ext4 recovers from its journal.
 
-There are two kinds. The body of a transaction counts for nothing until its commit block arrives. And
-once it has arrived, recovery copies each logged block to its home, so it does not matter whether the
-kernel had already done that.
+There are three kinds. The body of a transaction counts for nothing until its commit block arrives. Once
+that has arrived, recovery copies each logged block to its home, so it does not matter whether the kernel
+had already done that. And once they are all at home and flushed, it does not matter whether the journal's
+superblock has let the transaction go.
 
 Only the usual format is read, which has blocks of 4 KiB and version 3 checksums. A write that is not
 recognised is taken to matter. The layouts are those of the kernel's include/linux/jbd2.h.
@@ -16,39 +17,40 @@ from durabench.storage.filesystems.row import DiskWrite
 _BLOCK_BYTES, _SMALLEST_BLOCK_BYTES = 4096, 1024
 #: Each of the journal's own blocks begins with this number, its type and its transaction's number.
 _HEADER, _MAGIC = struct.Struct(">III"), 0xC03B3998
-_DESCRIPTOR, _COMMIT, _REVOKE = 1, 2, 5
+_DESCRIPTOR, _COMMIT, _SUPERBLOCK = 1, 2, 4
 #: A descriptor has a tag for each logged block that follows it: its home, in two halves, and flags.
 _TAG = struct.Struct(">III4x")
 _SAME_UUID, _LAST_TAG, _UUID_BYTES = 2, 8, 16
+#: The journal's superblock gives the first transaction to recover, and its place or else zero.
+_TAIL = struct.Struct(">24xII")
 
 #: Gives the contents of logged blocks by the offsets of their homes.
 _Logged = dict[int, bytes]
 
 
 def redundant_writes(epochs: Sequence[Sequence[DiskWrite]]) -> Iterator[DiskWrite]:
-    committed: _Logged = {}
     pending: dict[int, _Logged] = {}
+    #: The transactions that recovery would replay, the oldest first.
+    committed: dict[int, _Logged] = {}
     for writes in epochs:
-        bodies, commits, tail_moved = [], [], False
+        in_journal, commits = [], []
         for write in writes:
             for offset, kind, transaction in _journal_blocks(write):
+                if not offset:
+                    in_journal.append(write)
                 if kind == _COMMIT:
                     commits.append(transaction)
-                elif kind not in (_DESCRIPTOR, _REVOKE):
-                    # The journal's superblock says where recovery starts.
-                    tail_moved = True
-                elif not offset:
-                    bodies.append(write)
-                if kind == _DESCRIPTOR:
+                elif kind == _DESCRIPTOR:
                     pending.setdefault(transaction, {}).update(_logged_after(write, offset))
-        if tail_moved:
-            committed.clear()
-            continue
+                elif kind == _SUPERBLOCK:
+                    first, place = _TAIL.unpack(write.read(offset, _TAIL.size))
+                    committed = {
+                        n: blocks for n, blocks in committed.items() if place and n >= first
+                    }
         if not commits:
-            yield from bodies
+            yield from in_journal
         yield from (write for write in writes if _goes_home(write, committed))
-        for transaction in commits:
-            committed |= pending.pop(transaction, {})
+        committed |= {transaction: pending.pop(transaction, {}) for transaction in commits}
 
 
 def _journal_blocks(write: DiskWrite) -> Iterator[tuple[int, int, int]]:
@@ -82,10 +84,11 @@ def _logged_after(write: DiskWrite, offset: int) -> Iterator[tuple[int, bytes]]:
         at += _TAG.size if flags & _SAME_UUID else _TAG.size + _UUID_BYTES
 
 
-def _goes_home(write: DiskWrite, committed: _Logged) -> bool:
-    """Whether the write only puts committed blocks in their homes."""
-    return all(
-        write.start + offset in committed
-        and committed[write.start + offset] == write.read(offset, _BLOCK_BYTES)
-        for offset in range(0, write.size_bytes, _BLOCK_BYTES)
-    )
+def _goes_home(write: DiskWrite, committed: dict[int, _Logged]) -> bool:
+    """Whether the write only puts in their homes the blocks that recovery would put there."""
+    for offset in range(0, write.size_bytes, _BLOCK_BYTES):
+        home = write.start + offset
+        copies = (logged[home] for logged in reversed(committed.values()) if home in logged)
+        if next(copies, None) != write.read(offset, _BLOCK_BYTES):
+            return False
+    return True

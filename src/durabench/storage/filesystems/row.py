@@ -58,6 +58,9 @@ class Filesystem:
     check_at_boot: Callable[[Loop], None] = lambda loop: None
     #: The options that every scratch image is mounted with, ahead of those that were asked for.
     own_options: tuple[str, ...] = ()
+    #: Moves what is committed out of the journal, as the kernel may at any time, so that recovery has
+    #: less to read. It takes the same descriptor as ``commit``, and may do nothing.
+    empty_journal: Callable[[int], None] = lambda neighbour: None
     #: Takes a run's writes, split at the disk's flushes. It returns those that are known to make no
     #: difference to what is recovered, whether they arrive, are torn or are lost before the next flush.
     redundant_writes: Callable[[Sequence[Sequence[DiskWrite]]], Iterable[DiskWrite]] = lambda _: ()
