@@ -7,7 +7,7 @@ from durabench.records.cells import CellResult, Row, SearchResult
 from durabench.records.schema import Event, Outcome, Trial
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.analysis.additions import Addition, additions, blamed_call
-from durabench.report.analysis.cause_kinds import Cause
+from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.causes import likely_cause
 from durabench.report.analysis.coverage import SearchGroup, search_groups
 from durabench.report.analysis.event_index import EventIndex, failed_call
@@ -118,11 +118,21 @@ def _example(search: SearchResult, verdict: Verdict) -> Failure:
     roles = file_roles(
         (trial.events, _states_of(name, search)) for name, trial in search.trials.items()
     )
-    for choice in (smallest, sample):
-        causes = [(state, _cause_of(state, search, roles)) for state in choice]
-        if explained := [(state, cause) for state, cause in causes if cause]:
-            return Failure(search, *min(explained, key=lambda pair: _vagueness(pair[1])))
-    return Failure(search, (smallest or states)[0], None)
+    least = _best_explained(smallest, search, roles)
+    if least and least[1].kind is not CauseKind.EXPOSES_INCOMPLETE_FILE:
+        return Failure(search, *least)
+    other = _best_explained(sample, search, roles)
+    if least and other and other[1].kind is CauseKind.OVERWRITES_IN_PLACE:
+        # Only a later write may show that the incomplete file had been there before.
+        return Failure(search, least[0], other[1] if other[1].paths == least[1].paths else least[1])
+    return Failure(search, *(least or other or ((smallest or states)[0], None)))
+
+
+def _best_explained(
+    states: list[Outcome], search: SearchResult, roles: FileRoles
+) -> tuple[Outcome, Cause] | None:
+    explained = [(state, cause) for state in states if (cause := _cause_of(state, search, roles))]
+    return min(explained, key=lambda pair: _vagueness(pair[1]), default=None)
 
 
 def _fails_under_kills(search: SearchResult) -> bool:
