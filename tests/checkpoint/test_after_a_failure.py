@@ -114,3 +114,18 @@ def test_a_first_save_that_got_the_lock_but_could_not_look_at_the_directory(tmp_
 
     call_forked(earlier_job, 60)
     assert call_forked(job, 60) == 3
+
+
+def test_saves_that_are_killed_again_and_again_leave_no_pile(tmp_path):
+    def before_the_index(number, call):
+        return "kill" if call.action == "rename" and "checkpoint.json" in call.paths else 0
+
+    with Saver(tmp_path, 2) as first:
+        first.save({"step": 0}, 0)
+    for step in range(1, 5):
+        watched(tmp_path, lambda n=step: Saver(tmp_path, 2).save({"step": n}, n), before_the_index)
+    assert sorted(path.name for path in tmp_path.glob("*.pth")) == [
+        "iteration_0.pth",
+        "iteration_4.pth",
+    ]
+    assert Saver(tmp_path).restore() == {"step": 0}

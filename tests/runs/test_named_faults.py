@@ -40,6 +40,7 @@ def notes(tmp_path, saver, faults):
 
 def test_a_saver_that_keeps_the_highest_steps_gets_a_warning(tmp_path):
     (note,) = notes(tmp_path, HighestSteps, DEFAULT_FAULTS)
-    assert "loses saves" in note.message and "--fault stale" in note.remedy
+    assert "loses saves" in note.message
+    assert "--fault stale" in note.remedy
     assert not notes(tmp_path, Serials, DEFAULT_FAULTS)
     assert not notes(tmp_path, HighestSteps, EVERY_FAULT)

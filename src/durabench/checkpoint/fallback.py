@@ -12,26 +12,37 @@ _Candidate = TypeVar("_Candidate")
 _Loaded = TypeVar("_Loaded")
 #: The errors that mean a file is missing or damaged. EBADMSG and EUCLEAN come from a filesystem's
 #: own consistency checks.
-_RUINED = {errno.ENOENT, errno.EIO, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EIO)}
+_RUINED = {errno.ENOENT, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EBADMSG)}
+_AFTER_A_READ_ERROR = (
+    "The checkpoint may be whole, so try again. If the error stays, move that file away to resume "
+    "from an older one."
+)
 
 
 def is_ruin(error: BaseException) -> bool:
-    """Return whether the error says that a file is missing, damaged, overwritten or unreadable."""
+    """Return whether the error says that a file is missing, damaged or overwritten."""
     if isinstance(error, OSError):
         return error.errno in _RUINED
     return isinstance(error, DamagedCheckpointError | NotACheckpointError)
+
+
+def is_read_error(error: BaseException) -> bool:
+    """Return whether the storage failed a read. The next read of the same file may well succeed."""
+    return isinstance(error, OSError) and error.errno == errno.EIO
 
 
 def first_whole(
     candidates: Iterable[_Candidate],
     load: Callable[[_Candidate], _Loaded],
     troubles: list[str],
+    skip_unreadable: bool = False,
 ) -> tuple[_Candidate, _Loaded] | None:
     """Return the first candidate that loads, and what it loaded, or ``None`` if none does.
 
     For each missing or damaged candidate, a sentence is added to ``troubles``. Any other failure,
-    such as a lack of memory or permission, does not mean that the file is bad. It is raised,
-    because resuming from an older checkpoint would throw good work away.
+    such as an I/O error or a lack of memory, does not mean that the file is bad. It is raised,
+    because resuming from an older checkpoint would throw good work away. A caller that is not
+    resuming may pass over I/O errors with ``skip_unreadable``.
     """
     for candidate in candidates:
         try:
@@ -39,7 +50,9 @@ def first_whole(
         except (DamagedCheckpointError, NotACheckpointError) as error:
             troubles.append(str(error))
         except OSError as error:
-            if not is_ruin(error):
+            if not is_ruin(error) and not (skip_unreadable and is_read_error(error)):
+                if is_read_error(error):
+                    error.add_note(_AFTER_A_READ_ERROR)
                 raise
             troubles.append(f"{error.filename or candidate} cannot be read: {error.strerror}.")
     return None

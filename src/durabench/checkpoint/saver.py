@@ -7,19 +7,21 @@ The index also gives the order of the saves, which the steps do not once a job h
 started afresh. In case the index is lost, each checkpoint holds a serial that rises with every save.
 """
 
+import errno
 import json
 import operator
 import os
 import re
 import time
 import warnings
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from durabench.checkpoint import fallback, reader, writer
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.files import StrPath, errors_naming
+from durabench.checkpoint.files import StrPath, errors_naming, flush_directory
 from durabench.checkpoint.format.unpickling import MapLocation
 from durabench.checkpoint.io.locks import WriterLock, second_writer
 from durabench.checkpoint.io.replace import replacing
@@ -32,6 +34,8 @@ _NAME = re.compile(r"iteration_(-?[0-9]+)\.pth")
 _TAG = re.compile(rf"\.({_NAME.pattern})\.loose")
 _SERIAL_RECORD = ".saver_serial"
 _READ_ATTEMPTS = 20
+#: The errors that say nothing about a file, and may be gone at the next try.
+_PASSING_ERRORS = {errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
 class _Found(NamedTuple):
@@ -76,6 +80,8 @@ class Saver:
             files = {old: [self._directory / old] for old in reversed(older)}
             unwanted = self._rotation.to_delete(files, self._max_to_keep - 1, self._verify)
             kept = [*(old for old in older if old not in unwanted), name]
+            if older:
+                self._clear_unfinished({*listed, *older, name})
             # Tag the new file and those to be dropped first. Then, wherever a crash comes, a later
             # save knows that it may delete them.
             new = [] if os.path.lexists(self._directory / name) else [name]
@@ -93,7 +99,7 @@ class Saver:
         """Return the newest state that verifies, or ``None`` if the directory never held one.
 
         It warns about each checkpoint that it had to skip, and raises ``DamagedCheckpointError`` if
-        it had to skip them all.
+        it had to skip them all. An I/O error is raised too, since the file behind it may be whole.
         """
 
         def load(path: Path) -> Any:
@@ -101,14 +107,15 @@ class Saver:
                 return reader.load(path, map_location, weights_only=weights_only)
 
         for _ in range(_READ_ATTEMPTS):
-            listed, trouble = self._listed()
+            listed, trouble = self._listed(restoring=True)
             troubles = [trouble] if trouble else []
             found = fallback.first_whole(self._paths(listed), load, troubles)
             # If the index has changed, a writer deleted those files meanwhile, so try again.
-            if not troubles or self._listed() == (listed, trouble):
+            if not troubles or self._listed(restoring=True) == (listed, trouble):
                 break
         if not found:
-            unlisted = self._paths([name for name in self._on_disk() if name not in listed])
+            on_disk = self._on_disk(restoring=True)
+            unlisted = self._paths([name for name in on_disk if name not in listed])
             if unlisted and not troubles:
                 troubles.append(f"{self._directory / _INDEX} lists no checkpoint.")
             found = fallback.first_whole(unlisted, load, troubles)
@@ -152,11 +159,19 @@ class Saver:
             last = max(last, self._serial_of(listed[-1]))
         return max(time.time_ns(), last + 1)
 
-    def _serial_of(self, name: str) -> int:
-        """Return a checkpoint's serial. It is 0 for one from another program or an earlier release."""
+    def _serial_of(self, name: str, restoring: bool = False) -> int:
+        """Return a checkpoint's serial. It is 0 for one from another program or an earlier release.
+
+        A save goes on if the file cannot be read. A restore does not, as it could pick the wrong file.
+        """
         path = self._directory / name
-        with suppress(DamagedCheckpointError, OSError, ValueError):
+        try:
             return int(reader.read_record(path, _SERIAL_RECORD) or 0)
+        except (DamagedCheckpointError, ValueError):
+            pass
+        except OSError as error:
+            if restoring and error.errno in _PASSING_ERRORS:
+                raise
         # The file may yet prove readable, so it must not pass for the oldest and be deleted first.
         return _time_ns(path)
 
@@ -173,23 +188,23 @@ class Saver:
             raise second_writer(self._directory, f"has changed {_INDEX}")
         return listed
 
-    def _listed(self) -> tuple[list[str], str]:
+    def _listed(self, restoring: bool = False) -> tuple[list[str], str]:
         """Return the checkpoints, oldest first, and what is wrong with the index, if anything."""
         path = self._directory / _INDEX
         try:
             with errors_naming(path):
                 names, consistent = _parse_index(path.read_bytes())
         except FileNotFoundError:
-            names = self._on_disk()
+            names = self._on_disk(restoring)
             return names, f"{path} is missing." if names else ""
         except (ValueError, RecursionError) as error:
-            return self._on_disk(), f"{path} is damaged: {error}."
+            return self._on_disk(restoring), f"{path} is damaged: {error}."
         # The user may have edited "latest" to go back a step. One damaged digit looks the same, so
         # the edit is obeyed but reported.
         doubt = f'{path} was edited or damaged: "latest" is not the last of "all".'
         return names, "" if consistent else doubt
 
-    def _on_disk(self) -> list[str]:
+    def _on_disk(self, restoring: bool = False) -> list[str]:
         """Return every checkpoint in the directory, oldest first: by serial, and then by step.
 
         A file with no serial follows those that have both a lower step and an earlier time. Either
@@ -200,7 +215,9 @@ class Saver:
         except FileNotFoundError:
             return []
         files = [
-            _Found(self._serial_of(m[0]), int(m[1]), _time_ns(self._directory / m[0]), m[0])
+            _Found(
+                self._serial_of(m[0], restoring), int(m[1]), _time_ns(self._directory / m[0]), m[0]
+            )
             for m in matches
         ]
 
@@ -213,14 +230,22 @@ class Saver:
     def _tags(self) -> list[re.Match[str]]:
         return list(filter(None, map(_TAG.fullmatch, os.listdir(self._directory))))
 
-    def _delete_loose(self, kept: list[str]) -> None:
+    def _clear_unfinished(self, wanted: set[str]) -> None:
+        """Delete the files of earlier saves that failed or were killed, which would pile up otherwise."""
+        if self._rotation.suspects() or all(tag[1] in wanted for tag in self._tags()):
+            return
+        # The index that dropped a file may not be durable yet, if its save was cut short.
+        flush_directory(self._directory)
+        self._delete_loose(wanted)
+
+    def _delete_loose(self, kept: Collection[str]) -> None:
         """Delete each tagged checkpoint that is not kept, and then every tag."""
         for tag in self._tags():
             try:
                 if tag[1] not in kept:
                     (self._directory / tag[1]).unlink(missing_ok=True)
             except OSError as error:
-                # The save is durable anyway. The tag stays, so the next save tries again.
+                # The save does not depend on it. The tag stays, so the next save tries again.
                 warnings.warn(f"An old checkpoint could not be deleted: {error}", stacklevel=3)
                 continue
             with suppress(OSError):

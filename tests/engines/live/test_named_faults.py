@@ -47,7 +47,7 @@ def long(*values):
         long(OVERLAP, savers.SharedBufferReadAtOnce, {Verdict.CORRUPT}),
         long(OVERLAP, savers.SkipsWhileBusy, {Verdict.ROLLED_BACK}),
         (STALE, savers.HighestSteps, {Verdict.ROLLED_BACK}),
-        (STALE, savers.ClearsHigherStepsFirst, {Verdict.LOST}),
+        long(STALE, savers.ClearsHigherStepsFirst, {Verdict.LOST}),
         long(STALE, savers.KeepsAnExistingStep, {Verdict.ROLLED_BACK}),
         (CLOCK, savers.ByModificationTime, {Verdict.ROLLED_BACK}),
         (CLOCK, savers.ByChangeTime, {Verdict.ROLLED_BACK}),
@@ -79,7 +79,7 @@ def test_a_wrong_saver_fails(tmp_path, fault, saver, expected):
         long(CLOCK, savers.HighestSteps),
         (CLOCK, savers.ForcesTimesToRise),
         (BIT_ROT, savers.Checksummed),
-        (BIT_ROT, "durable"),
+        long(BIT_ROT, "durable"),
         *(long(fault, name) for fault in NAMED_FAULTS for name in ("durable+async", "saver")),
         *(long(fault, "durable") for fault in (OVERLAP, STALE, CLOCK)),
     ],
@@ -88,18 +88,21 @@ def test_a_right_saver_passes_the_whole_bound(tmp_path, fault, saver):
     found = searched(tmp_path, fault, saver)
     (trial,) = trials(found)
     assert verdict(found) is Verdict.INTACT
-    assert trial.bound and trial.required_tried == trial.required_total
+    assert trial.bound
+    assert trial.required_tried == trial.required_total
 
 
 def test_a_blocking_saver_passes_overlap_and_is_told_why(tmp_path):
     (outcome,) = outcomes(searched(tmp_path, OVERLAP, savers.HighestSteps))
-    assert outcome.verdict is Verdict.INTACT and "blocks" in outcome.detail
+    assert outcome.verdict is Verdict.INTACT
+    assert "blocks" in outcome.detail
 
 
 @pytest.mark.long
 def test_background_saves_on_several_ranks_are_not_passed_untried(tmp_path):
     (outcome,) = outcomes(searched(tmp_path, OVERLAP, "durable+async", ranks=2))
-    assert outcome.verdict is Verdict.UNTESTED and "several ranks" in outcome.detail
+    assert outcome.verdict is Verdict.UNTESTED
+    assert "several ranks" in outcome.detail
 
 
 def test_a_subject_that_is_not_made_for_the_fault_is_untested(tmp_path):
