@@ -76,8 +76,21 @@ def differences(state: DirectoryCopy, clean: DirectoryCopy) -> set[str]:
     }
 
 
+@dataclass(frozen=True)
+class RecoveryKind:
+    """What a recovery does to each kind of file."""
+
+    #: All but its removal of leftovers.
+    work: Hashable
+    removals: frozenset[Hashable] = frozenset()
+
+    def covers(self, other: "RecoveryKind") -> bool:
+        """Whether it does all that the other does, and at most removes more leftovers."""
+        return self.work == other.work and self.removals >= other.removals
+
+
 class Likeness:
-    """Gives equal keys to recoveries that do the same things to files of the same kinds."""
+    """Tells the kind of a recovery, and of a file's name."""
 
     def __init__(self, saves: Sequence[tuple[Sequence[SeenCall], DirectoryCopy]]) -> None:
         """``saves`` are the calls of ordinary saves, each with the directory that it started from."""
@@ -95,13 +108,13 @@ class Likeness:
         stems = (_DIGITS.sub("#", part) for part in PurePath(path).parts)
         return tuple(stem if stem in self._regular else "*" for stem in stems)
 
-    def key(
+    def kind_of(
         self,
         calls: Sequence[SeenCall],
         state: DirectoryCopy,
         clean: DirectoryCopy,
         earlier: DirectoryCopy | None,
-    ) -> Hashable:
+    ) -> RecoveryKind:
         """``earlier`` is the clean directory of the step before, which tells old files from new."""
         changed = differences(state, clean)
 
@@ -117,8 +130,11 @@ class Likeness:
             return role, *self.pattern(path)
 
         kinds = dict.fromkeys((call.action, *map(kind, call.paths)) for call in calls)
-        steps = frozenset(kinds) if _is_concurrent(calls) else tuple(kinds)
-        return steps, frozenset(map(kind, changed))
+        # Where a file of the checkpoint is damaged or missing, a leftover may be standing in for it.
+        removals = {k for k in kinds if k[0] == "delete" and k[1][0] == "other" and not changed}
+        rest = [k for k in kinds if k not in removals]
+        steps = frozenset(rest) if _is_concurrent(calls) else tuple(rest)
+        return RecoveryKind((steps, frozenset(map(kind, changed))), frozenset(removals))
 
 
 def _stems(paths: Iterable[str]) -> set[str]:

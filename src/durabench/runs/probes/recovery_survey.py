@@ -12,7 +12,14 @@ from pathlib import Path
 from durabench.engines.live.attempt import Attempt, attempt
 from durabench.records.errors import UntestableError
 from durabench.records.verdicts import Fault
-from durabench.runs.probes.call_patterns import Likeness, SeenCall, differences, same_calls, seen
+from durabench.runs.probes.call_patterns import (
+    Likeness,
+    RecoveryKind,
+    SeenCall,
+    differences,
+    same_calls,
+    seen,
+)
 from durabench.runs.probes.starting_states import (
     CrashPoint,
     StartingState,
@@ -61,19 +68,21 @@ class RecoverySurvey:
     def novel(self) -> Iterator[Recovery]:
         """Yield one recovery of each kind that is unlike an ordinary save. Repairs come first."""
         clean = self.run.clean
-        kinds: dict[Hashable, list[Recovery]] = {}
-        for recovery in self.recoveries:
+        chosen: dict[RecoveryKind, Recovery] = {}
+        for recovery in sorted(self.recoveries, key=_severity, reverse=True):
             step, copy = recovery.loaded_step, recovery.state.copy
             if step is None:
-                key: Hashable = recovery.state.fault
+                kind = RecoveryKind(recovery.state.fault)
             elif step in clean and self._is_ordinary(recovery, step):
                 continue
             else:
-                base = clean.get(step, copy)
-                key = self._likeness.key(recovery.calls, copy, base, clean.get(step - 1))
-            kinds.setdefault(key, []).append(recovery)
-        chosen = [max(alike, key=_severity) for alike in kinds.values()]
-        yield from sorted(chosen, key=lambda recovery: not recovery.repairs)
+                base, earlier = clean.get(step, copy), clean.get(step - 1)
+                kind = self._likeness.kind_of(recovery.calls, copy, base, earlier)
+            if not any(
+                other.covers(kind) and chosen[other].repairs >= recovery.repairs for other in chosen
+            ):
+                chosen[kind] = recovery
+        yield from sorted(chosen.values(), key=lambda recovery: not recovery.repairs)
 
     def untidy_points(self) -> Iterator[tuple[CrashPoint, bool]]:
         """Yield a few points at which kills leave every kind of leftover that any kill leaves.
