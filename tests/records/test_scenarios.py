@@ -85,3 +85,14 @@ def test_compare_sees_a_scenario_change(tmp_path, name, status):
     old = load_results([write(tmp_path / "old.jsonl", ORDINARY, wanted=[])])
     new = loaded(tmp_path, [*ORDINARY, *SCENARIOS[name][0]], wanted=[])
     assert check(compare(old, new), None, verdicts=True).exit_status == status
+
+
+@pytest.mark.parametrize(
+    ("verdict", "level"), [("intact", Level.SAFE), ("untested", Level.UNKNOWN)]
+)
+def test_a_borrowed_control_run_brings_its_scenarios(tmp_path, verdict, level):
+    other = image("xfs")
+    records = [DISK, other, *crashed("s"), *crashed("s", other, none=None)]
+    records += bounded("s", "none", [verdict], **LARGE)
+    safety = loaded(tmp_path, records, wanted=[]).safety
+    assert safety.level_of(Row(other.name, "s", "torch", 1)) is level

@@ -132,7 +132,11 @@ class Safety:
             for other in self._elsewhere(cell)
             for search in other.searches
             if search.engine is EngineName.LIVE
-            and (search.verdict.unsafe or (search.verdict.tested and not cell.searches))
+            # A cell that borrows a pass must also take any scenario that could not be tested.
+            and (
+                search.verdict.unsafe
+                or ((search.verdict.tested or search.scenario) and not cell.searches)
+            )
         ]
         if not borrowed and cell.searches:
             return cell
