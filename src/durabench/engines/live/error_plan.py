@@ -113,6 +113,6 @@ def _full_disks(cases: list[Case]) -> Iterator[PlannedError]:
     for save in dict.fromkeys(case.at.save for case in writes[-1:] + writes[:1]):
         of_save = [case for case in writes if case.at.save == save]
         longest = max(reversed(of_save), key=lambda case: case.at.call.size_bytes or 0)
-        yield PlannedError(longest, errno.ENOSPC, required=True, lasting=True)
+        yield PlannedError(longest, errno.ENOSPC, required=True, lasting=True, saves_judged=2)
         # After the last write, no call would tell of it.
-        yield PlannedError(of_save[-1], errno.EDQUOT, required=True, lasting=True)
+        yield PlannedError(of_save[-1], errno.EDQUOT, required=True, lasting=True, saves_judged=1)
