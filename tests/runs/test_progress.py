@@ -25,7 +25,8 @@ class SlowToLoad:
         self.path = directory / "model"
 
     def save(self, state, step):
-        torch.save(state, self.path)
+        torch.save(state, staged := self.path.with_suffix(".tmp"))
+        staged.replace(self.path)
 
     def load(self):
         time.sleep(0.3)

@@ -87,7 +87,7 @@ class FaultRunner:
             return replace(candidate, skip_reason=skip_reason)
         if outcome.verdict is Verdict.LOST or outcome.reason is Reason.WRITER_FAILED:
             return replace(candidate, skip_reason=_FAILS_UNDISTURBED)
-        small = replace(candidate, bank=job.bank, steps=CONTROL_STEPS)
+        small = replace(candidate, bank=job.bank, steps=len(engine.saves) or CONTROL_STEPS)
         pace = estimate.measured_pace(small, found.progress, found.events, candidate)
         candidate = replace(candidate, pace=pace)
         if outcome.verdict.unsafe:

@@ -13,6 +13,7 @@ from durabench.subjects.judge import CrashState
 from durabench.subjects.judgement import without_path
 from durabench.subjects.subject import Subject
 from durabench.system.processes.children import ChildError
+from durabench.system.syscalls.selection import CHANGES, Selection
 
 _CALLS_ON_TWO_PATHS = ("rename", "link", "symlink")
 #: These errors mean a refusal whatever the call, so they need no probe.
@@ -25,6 +26,7 @@ def control_run(
     refused: Mapping[str, str],
     follow: Strike = Attempt.run_to_end,
     state_of: Callable[[Attempt], CrashState] = undisturbed_state,
+    selection: Selection = CHANGES,
 ) -> Recording:
     """``refused`` holds the calls that the target does not allow, each with the system's reason.
 
@@ -34,7 +36,7 @@ def control_run(
     @contextmanager
     def open_state() -> Iterator[CrashState]:
         try:
-            run = attempt(subject, scratch, follow, must_pause=False)
+            run = attempt(subject, scratch, follow, must_pause=False, selection=selection)
         except ChildError as error:
             trouble = without_path(f"with no fault, the first save {error}", scratch / "live")
             failed = CrashState(None, reason=Reason.WRITER_FAILED, trouble=trouble)

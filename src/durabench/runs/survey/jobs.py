@@ -33,10 +33,11 @@ class Job:
     name: str
     bank: BankSpec
     script: Script
-    #: ``SurveyEngine`` explains these three.
+    #: ``SurveyEngine`` explains these four.
     checked: int = 0
     most_calls: float = math.inf
     most_bytes: float = math.inf
+    sees_writes: bool = True
     #: Whatever keeps growing in this job is reported as a leak.
     finds_leaks: bool = False
     #: Its first saves are those of the ordinary trial, which are crashed in any case.
@@ -61,8 +62,11 @@ def needs_long_survey(strategy: StrategySpec) -> bool:
 
 def control_job(candidate: StrategyCandidate) -> Job:
     bank = control_bank(candidate.bank)
-    ordinary = bank is candidate.bank or not needs_long_survey(candidate.strategy)
-    return Job("", bank, Script.of_steps(CONTROL_STEPS), ordinary=ordinary)
+    script = Script.of_steps(CONTROL_STEPS)
+    if not needs_long_survey(candidate.strategy):
+        return Job("", bank, script, ordinary=True)
+    # The small saves go past step 10 in any case, so a saver that makes very many calls need not.
+    return Job("", bank, script, most_calls=_MOST_CALLS, ordinary=bank is candidate.bank)
 
 
 def survey_jobs(candidate: StrategyCandidate) -> list[Job]:

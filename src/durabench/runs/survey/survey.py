@@ -22,6 +22,10 @@ from durabench.subjects.surveyed import SurveyedSubject
 
 #: With more kinds of save than this, the first so many are crashed, and the result is at best unknown.
 _MOST_KINDS = 12
+#: Each write that is seen costs a round trip, so a job sees none if one save would make more than this.
+_MOST_WRITES = 1000
+#: A few writes of a tiny save stay a few in a large one, so their number is scaled by at most this.
+_MOST_SCALING = 16
 _UNSEEN = (
     "The kernel cannot pause its calls here, so the survey could not compare its saves. "
     "durabench doctor shows what the live engine needs."
@@ -37,6 +41,8 @@ def planned_job(
         checked=job.checked,
         most_calls=job.most_calls,
         most_bytes=job.most_bytes,
+        fewest_saves=candidate.saves,
+        sees_writes=job.sees_writes,
         show=watcher.states,
     )
     subject = SurveyedSubject(
@@ -80,8 +86,12 @@ class Survey:
                 yield self._unknown(Judgement(Verdict.UNTESTED, detail=_UNSEEN))
             return
         passed, refused = [control], False
+        writes = max(save.writes for save in control.saves)
         try:
             for job in jobs:
+                expected_writes = writes * job.bank.size_bytes / control.job.bank.size_bytes
+                if min(writes * _MOST_SCALING, expected_writes) > _MOST_WRITES and not job.ordinary:
+                    job = replace(job, sees_writes=False)
                 surveyed, ended_by_refusal = self._run(job)
                 passed.append(surveyed)
                 refused |= ended_by_refusal or any(save.refused for save in surveyed.saves)
@@ -151,7 +161,10 @@ class Survey:
         threaded = is_threaded(surveyed.saves)
         known = self._chance
         for other, index in crashed:
-            known |= patterns.features(other.saves[index], threaded, other.job.bank.size_bytes)
+            save = other.saves[index]
+            if not surveyed.job.sees_writes:
+                save = save.without_writes()
+            known |= patterns.features(save, threaded, other.job.bank.size_bytes)
         novel = {}
         for index, features in enumerate(_features(surveyed, patterns, threaded)):
             # A save that makes no call leaves nothing to crash.

@@ -30,6 +30,7 @@ from durabench.subjects.subject import Progress, Subject
 from durabench.subjects.surveyed import SurveyedSubject
 from durabench.system.file_clock import wait_for_next_file_time
 from durabench.system.scratch.folders import remove_tree
+from durabench.system.syscalls.selection import Selection
 
 #: The copies of one job may take this much memory.
 MOST_COPIED_BYTES = 256 * MIB
@@ -54,6 +55,9 @@ class SurveyEngine(LiveEngine):
     #: The job is ended early once it has made so many calls, or its files take so many bytes.
     most_calls: float = math.inf
     most_bytes: float = math.inf
+    #: It is never ended early before the ordinary trial would have ended.
+    fewest_saves: int = 0
+    sees_writes: bool = True
     #: It is told how many saves have been made or checked, and of how many.
     show: Callable[[int, int, str], object] = lambda done, planned, unit: None
     #: The saves that ended. There are none if the kernel cannot pause calls.
@@ -67,7 +71,10 @@ class SurveyEngine(LiveEngine):
         assert isinstance(subject, SurveyedSubject)
         watch = _Watch(self, subject)
         with storage.fresh(int(min(subject.room_bytes, 2 * self.most_bytes))) as scratch:
-            recording = control_run(subject, scratch, storage.refused, watch.follow, watch.state)
+            selection = Selection(writes=self.sees_writes)
+            recording = control_run(
+                subject, scratch, storage.refused, watch.follow, watch.state, selection
+            )
             yield from examine(iter([recording]))
 
 
@@ -110,7 +117,7 @@ class _Watch:
         usage = Usage.of(run.directory, run.writer.child.pid)
         if number:
             self._save(number).usage = usage
-            self._enough = (
+            self._enough = number >= engine.fewest_saves and (
                 len(run.passed) > engine.most_calls or usage.size_bytes > engine.most_bytes
             )
             engine.show(number, self._subject.steps, "saves")

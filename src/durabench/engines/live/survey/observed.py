@@ -79,6 +79,7 @@ class ObservedSave:
     """One save. Its calls run up to the next save, so they include its work in the background."""
 
     calls: list[ObservedCall] = field(default_factory=list)
+    writes: int = 0
     #: It is ``None`` if some write did not say how long it was.
     written_bytes: int | None = 0
     #: It is ``None`` until the save has ended.
@@ -89,11 +90,16 @@ class ObservedSave:
 
     def add(self, call: ObservedCall, size_bytes: int | None) -> None:
         if call.action == "write":
+            self.writes += 1
             known = size_bytes is not None and self.written_bytes is not None
             self.written_bytes = (self.written_bytes or 0) + (size_bytes or 0) if known else None
             if self.calls[-1:] == [call]:
                 return
         self.calls.append(call)
+
+    def without_writes(self) -> "ObservedSave":
+        """Return the save as a job that sees no writes would have noted it."""
+        return ObservedSave([call for call in self.calls if call.action != "write"])
 
 
 def _sizes(directory: Path) -> dict[str, int]:
