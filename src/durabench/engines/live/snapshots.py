@@ -46,9 +46,11 @@ class Snapshot:
         for name in self.order:
             path = directory / name
             time_ns = self.copy.files[name].time_ns
-            for _ in range(_MOST_PAUSES):
+            for tries in range(_MOST_PAUSES):
                 os.utime(path, ns=(time_ns, time_ns), follow_symlinks=False)
                 if (changed_ns := path.lstat().st_ctime_ns) > last_ns:
                     break
-                time.sleep(_PAUSE_S)
+                # From Linux 6.13 on, a time that has just been read advances at once.
+                if tries:
+                    time.sleep(_PAUSE_S)
             last_ns = changed_ns
