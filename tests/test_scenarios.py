@@ -115,8 +115,8 @@ def test_errors_must_reach_the_caller(home):
     assert crash(home, "io-error", *expected, flags=["--max-states", "24"]) == (1, expected)
     hidden = outcomes(home / "out.jsonl", "buggy:HidesErrors", "io-error")
     caught = {tuple(o.point.split()[:3:2]) for o in hidden if "hid the error" in o.detail}
-    assert {error for error, _ in caught} == {"ENOSPC", "EIO"}
-    assert {call[:5] for _, call in caught} == {"write", "fsync", "close", "renam"}
+    assert {error for error, _ in caught} == {"ENOSPC", "EIO", "EDQUOT", "EMFILE", "ESTALE"}
+    assert {call[:5] for _, call in caught} == {"opena", "write", "fsync", "close", "renam"}
     assert "hid the error" not in details(home, "overwrite+fsync", "io-error")
 
 
