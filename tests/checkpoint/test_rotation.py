@@ -251,8 +251,7 @@ def test_a_read_error_gets_neither_the_file_nor_its_fallback_deleted(flaky, kind
     job = kind(flaky, 2)
     job.save(1, 2)
     with unreadable(job.file(2)):
-        with pytest.raises(OSError, match="Input/output error"):
-            job.latest()
+        falls_back(job, to=1)
         job.save(3)
     assert steps_in(flaky) == [1, 2, 3]
     job.save(4)

@@ -132,9 +132,7 @@ def test_an_ordinary_recovery_needs_no_search_and_a_reused_name_is_no_leak(tmp_p
     ]
 
 
-@pytest.mark.parametrize(
-    "name", ["LeavesRandomNames", long("LeavesStepNames"), long("ForgetsAnOldStep")]
-)
+@pytest.mark.parametrize("name", ["LeavesRandomNames", long("ForgetsAnOldStep")])
 def test_what_each_crash_leaves_for_good_is_a_leak(tmp_path, name):
     leaks = Probed(name, tmp_path, [KILL]).leaks()
     files = leaks["files"]
@@ -144,6 +142,8 @@ def test_what_each_crash_leaves_for_good_is_a_leak(tmp_path, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["KeepsThreeLeftovers", "KeepsEveryStep", "durable", "saver"])
+@pytest.mark.parametrize(
+    "name", ["KeepsThreeLeftovers", "LeavesStepNames", "KeepsEveryStep", "durable", "saver"]
+)
 def test_bounded_leftovers_and_kept_steps_are_no_leak(tmp_path, name):
     assert not Probed(name, tmp_path, [KILL]).leaks()

@@ -335,7 +335,7 @@ class LeavesRandomNames(Replaces):
 
 
 class LeavesStepNames(LeavesRandomNames):
-    """The same leak, with the step in the name."""
+    """The step is in the name, so the restarted job uses the leftover again."""
 
     def staged_name(self, step):
         return f"{step}.tmp"

@@ -12,47 +12,44 @@ _Candidate = TypeVar("_Candidate")
 _Loaded = TypeVar("_Loaded")
 #: The errors that mean a file is missing or damaged. EBADMSG and EUCLEAN come from a filesystem's
 #: own consistency checks.
-_RUINED = {errno.ENOENT, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EBADMSG)}
-_AFTER_A_READ_ERROR = (
-    "The checkpoint may be whole, so try again. If the error stays, move that file away to resume "
-    "from an older one."
-)
+_RUINED = {errno.ENOENT, errno.EIO, errno.EBADMSG, getattr(errno, "EUCLEAN", errno.EIO)}
 
 
 def is_ruin(error: BaseException) -> bool:
-    """Return whether the error says that a file is missing, damaged or overwritten."""
+    """Return whether the error says that a file is missing, damaged, overwritten or unreadable."""
     if isinstance(error, OSError):
         return error.errno in _RUINED
     return isinstance(error, DamagedCheckpointError | NotACheckpointError)
 
 
-def is_read_error(error: BaseException) -> bool:
-    """Return whether the storage failed a read. The next read of the same file may well succeed."""
-    return isinstance(error, OSError) and error.errno == errno.EIO
+def _tried_twice(load: Callable[[_Candidate], _Loaded], candidate: _Candidate) -> _Loaded:
+    """One I/O error may pass, and says nothing about the file. A second one means a bad block."""
+    try:
+        return load(candidate)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+    return load(candidate)
 
 
 def first_whole(
     candidates: Iterable[_Candidate],
     load: Callable[[_Candidate], _Loaded],
     troubles: list[str],
-    skip_unreadable: bool = False,
 ) -> tuple[_Candidate, _Loaded] | None:
     """Return the first candidate that loads, and what it loaded, or ``None`` if none does.
 
     For each missing or damaged candidate, a sentence is added to ``troubles``. Any other failure,
-    such as an I/O error or a lack of memory, does not mean that the file is bad. It is raised,
-    because resuming from an older checkpoint would throw good work away. A caller that is not
-    resuming may pass over I/O errors with ``skip_unreadable``.
+    such as a lack of memory or permission, does not mean that the file is bad. It is raised,
+    because resuming from an older checkpoint would throw good work away.
     """
     for candidate in candidates:
         try:
-            return candidate, load(candidate)
+            return candidate, _tried_twice(load, candidate)
         except (DamagedCheckpointError, NotACheckpointError) as error:
             troubles.append(str(error))
         except OSError as error:
-            if not is_ruin(error) and not (skip_unreadable and is_read_error(error)):
-                if is_read_error(error):
-                    error.add_note(_AFTER_A_READ_ERROR)
+            if not is_ruin(error):
                 raise
             troubles.append(f"{error.filename or candidate} cannot be read: {error.strerror}.")
     return None

@@ -66,7 +66,7 @@ class Rotation:
         try:
             yield
         except Exception as error:
-            if fallback.is_ruin(error) or fallback.is_read_error(error):
+            if fallback.is_ruin(error):
                 self._suspect(name)
             raise
         self._whole_at[name] = stamps

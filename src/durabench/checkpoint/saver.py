@@ -35,7 +35,7 @@ _TAG = re.compile(rf"\.({_NAME.pattern})\.loose")
 _SERIAL_RECORD = ".saver_serial"
 _READ_ATTEMPTS = 20
 #: The errors that say nothing about a file, and may be gone at the next try.
-_PASSING_ERRORS = {errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
+_PASSING_ERRORS = {errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
 class _Found(NamedTuple):
@@ -99,7 +99,7 @@ class Saver:
         """Return the newest state that verifies, or ``None`` if the directory never held one.
 
         It warns about each checkpoint that it had to skip, and raises ``DamagedCheckpointError`` if
-        it had to skip them all. An I/O error is raised too, since the file behind it may be whole.
+        it had to skip them all.
         """
 
         def load(path: Path) -> Any:
@@ -162,7 +162,7 @@ class Saver:
     def _serial_of(self, name: str, restoring: bool = False) -> int:
         """Return a checkpoint's serial. It is 0 for one from another program or an earlier release.
 
-        A save goes on if the file cannot be read. A restore does not, as it could pick the wrong file.
+        A restore raises an error that may pass, as it could pick the wrong file. A save goes on.
         """
         path = self._directory / name
         try:

@@ -82,8 +82,8 @@ def search(
     """
     ending = planned.skip_reason
     if ending is None:
-        examine = _SearchLoop(planned, name, recordings).examine
         try:
+            examine = _SearchLoop(planned, name, recordings).examine
             yield from planned.engine.record(
                 planned.subject, planned.fault, planned.storage, planned.seed, examine
             )

@@ -78,15 +78,12 @@ class EpochStore:
     def load_latest(
         self, nodes: Collection[str] | None, device: Device
     ) -> tuple[int, dict[str, NodeState]] | None:
-        def commits_now() -> tuple[list[Commit], list[str]]:
-            return self._commits(skip_unreadable=False)
-
         for _ in range(_READ_ATTEMPTS):
-            whole, unreadable = self.ranks.on_rank_zero(commits_now)
+            whole, unreadable = self.ranks.on_rank_zero(self._commits)
             troubles = list(unreadable)
             found = fallback.first_whole(whole, lambda c: self._load(c, nodes, device), troubles)
             # If the commits have changed, a writer deleted those files meanwhile, so try again.
-            if not troubles or self.ranks.on_rank_zero(commits_now) == (whole, unreadable):
+            if not troubles or self.ranks.on_rank_zero(self._commits) == (whole, unreadable):
                 break
         if found:
             fallback.warn_of_fallback(troubles, f"epoch {found[0].epoch}")
@@ -192,11 +189,11 @@ class EpochStore:
     def _name_of(self, commit: Commit) -> str:
         return self.names.commit(commit.epoch).name
 
-    def _commits(self, skip_unreadable: bool = True) -> tuple[list[Commit], list[str]]:
+    def _commits(self) -> tuple[list[Commit], list[str]]:
         """Return the readable commits, latest first, and what is wrong with each of the others."""
         whole, troubles = list[Commit](), list[str]()
         for epoch in self.names.committed():
-            if found := fallback.first_whole([epoch], self._commit_of, troubles, skip_unreadable):
+            if found := fallback.first_whole([epoch], self._commit_of, troubles):
                 whole.append(found[1])
         return sorted(whole, key=lambda commit: (commit.serial, commit.epoch))[::-1], troubles
 

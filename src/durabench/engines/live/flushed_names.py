@@ -91,7 +91,9 @@ class FlushedNames:
         ]
         # A flush that was only left out destroys nothing. It is held against a saver only if it
         # was to keep a new name, which spares SQLite: that skips the flush after a deletion.
-        return undone if any(change.lost or not change.deletes for change in undone) else []
+        last_changes = {change.path: change for change in undone}.values()
+        keeps_a_name = any(not change.deletes for change in last_changes)
+        return undone if keeps_a_name or any(change.lost for change in undone) else []
 
     def _enter(self, save: int) -> None:
         if save != self._save:

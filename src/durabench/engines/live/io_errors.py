@@ -4,6 +4,7 @@ The failed call has no effect, and a failed flush or close also loses all that i
 close still closes the file. ``error_plan`` chooses the errors, and ``injection`` makes one happen.
 """
 
+import errno
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -113,6 +114,8 @@ class _ErrorSearch:
             return undisturbed_state(run, _MISSED)
         stops = injection.stops(run)
         again = injection.got_past(run) and runner.takes_snapshots and error.saves_judged != 1
+        # A read that keeps giving EIO is a bad block. As under bit rot, a loader may then fall back.
+        again &= not (at.call.action == "read" and error.error_number == errno.EIO)
         screened = stops if again else stops[:-1]
         unknown = [stop for stop in screened if not self._has_passed(stop)]
         failed = next((stop for stop in unknown if not self._passes(stop, run.directory)), None)

@@ -64,13 +64,15 @@ class RepeatedCrashes:
         crashed: dict[int, _Usage] = {}
         saved: list[int] = []
         copy = self._start
-        # The step of the killed save is not saved again, as a job that saves by the clock would not.
-        for step in range(1, 2 * (self._subject.strategy.keeps + _MORE_ROUNDS), 2):
+        step = 1
+        for _ in range(self._subject.strategy.keeps + _MORE_ROUNDS):
             usage, copy, acked_step = self._job(copy, (step, step + 1), point)
             if step not in usage:
                 return
             crashed[step] = usage[step]
             saved += [step, step + 1] if committed or acked_step > step else [step]
+            # The next job goes on from the step that it can load, and so may repeat the killed save.
+            step = saved[-1] + 1
             if _has_stopped(list(crashed.values())):
                 return
         calm, _, _ = self._job(self._start, (*saved, saved[-1] + 1), None)
