@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from durabench.banks.keys import mantissa_mask
 from durabench.banks.spec import TensorSpec
+from durabench.checkpoint.io.memory import HUGE_PAGE_BYTES, round_up
 
 Words = NDArray[np.uint64]
 
@@ -24,13 +25,16 @@ _POOL_WORDS = 1 << 16
 
 
 def allocate(size_bytes: int) -> mmap.mmap:
-    """Return page-aligned memory, on huge pages if possible.
+    """Return at least so much page-aligned memory, on huge pages if possible.
 
     The mapping is private, so a saver that forks to take its snapshot really gets a copy.
     """
-    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    # Linux aligns a mapping to a huge page only if its length is a whole number of them.
+    memory = mmap.mmap(-1, round_up(size_bytes, HUGE_PAGE_BYTES), flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        # A short tail is cheaper on small pages, since the kernel must clear all of a huge one.
+        pages = (size_bytes + HUGE_PAGE_BYTES // 2) // HUGE_PAGE_BYTES
+        memory.madvise(mmap.MADV_HUGEPAGE, 0, pages * HUGE_PAGE_BYTES)
     return memory
 
 

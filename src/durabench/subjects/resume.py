@@ -3,7 +3,7 @@
 It all happens in fresh processes, so that nothing which the writer held in memory can help.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from durabench.records.verdicts import Reason, Verdict
 from durabench.strategies.contract import Strategy, StrategySpec, wait_for_acknowledgement
 from durabench.subjects.blame import NotToBlameError, Workplace
 from durabench.subjects.judgement import Judgement
+from durabench.subjects.ready_banks import bank_at, ready_banks
 from durabench.subjects.reloads import Reloads, contents_digest
 from durabench.system.processes.children import Channel, ChildError
 from durabench.system.processes.groups import barrier, call_group, forked_group
@@ -127,8 +128,12 @@ class RestartedJob:
     def _restart(self, acked_step: int, steps: Sequence[int], then_save: bool) -> _Restart:
         ranks, timeout_s = len(self.shards), self.timeout_s
         judgement, stage, failure = None, _LOAD, None
+        # A job nearly always loads the step that was acknowledged, or else the last that was begun.
+        likely = {max(acked_step + 1, min(steps)), max(steps) + 1} if then_save else set()
+        ready = ready_banks(tuple(shard.bank for shard in self.shards), likely)
+        be_rank = partial(self._be_rank, steps=steps, ready=ready)
         try:
-            with forked_group(ranks, partial(self._be_rank, steps=steps), timeout_s) as group:
+            with forked_group(ranks, be_rank, timeout_s) as group:
                 judgement = _judge_start(acked_step, group.receive(timeout_s))
                 if judgement.verdict.unsafe or not then_save:
                     return _Restart(judgement, stage)
@@ -169,12 +174,14 @@ class RestartedJob:
             _RELOADS.add(key)
         return judgement
 
-    def _be_rank(self, channel: Channel, rank: int, steps: Sequence[int]) -> None:
+    def _be_rank(
+        self, channel: Channel, rank: int, steps: Sequence[int], ready: Mapping[int, list[Bank]]
+    ) -> None:
         """Load, and when told to, train a step and save it over whatever the crash left."""
         strategy = self._build(rank)
         channel.send(self._load(strategy, rank, steps))
         next_step = channel.receive()
-        self._save(strategy, rank, next_step)
+        self._save(strategy, rank, next_step, ready.get(next_step))
         barrier()
         channel.send("saved")
         if self.strategy.stateless:
@@ -190,10 +197,9 @@ class RestartedJob:
         state = strategy.load()
         return None if state is None else self.shards[rank].fingerprint.identify(state, steps)
 
-    def _save(self, strategy: Strategy, rank: int, step: int) -> None:
+    def _save(self, strategy: Strategy, rank: int, step: int, ready: list[Bank] | None) -> None:
         with harness_work("make the tensors"):
-            bank = Bank(self.shards[rank].bank)
-            bank.advance(step)
+            bank = ready[rank] if ready else bank_at(self.shards[rank].bank, step)
         wait_for_acknowledgement(strategy.save(bank.state, step))
 
     def _reload(self, rank: int, step: int) -> Loaded | None:

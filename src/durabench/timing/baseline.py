@@ -35,10 +35,10 @@ class Raw:
 
 def _filled(size_bytes: int, seed: int) -> memoryview:
     """Return page-aligned memory, as direct I/O needs, that compresses no better than a bank."""
-    memory = values.allocate(size_bytes)
+    memory = memoryview(values.allocate(size_bytes))[:size_bytes]
     tensor = TensorSpec("raw", torch.float32, (size_bytes // 4,))
     values.fill(np.frombuffer(memory, np.uint64), tensor, np.random.default_rng(seed))
-    return memoryview(memory)
+    return memory
 
 
 def raw_write(path: Path, size_bytes: int, seed: int, direct: bool) -> Raw | None:

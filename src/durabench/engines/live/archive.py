@@ -1,6 +1,5 @@
 """Keeps a live crash state as a zip of its directory, because no live fault strikes the same way twice."""
 
-import io
 import os
 import zipfile
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from durabench.subjects.judge import Keep
 from durabench.system.linux.cache import disk_usage_bytes
 
 _VERSION = 1
-#: The zip waits in memory for the verdict, so a larger directory is not kept.
+#: The files wait in memory for the verdict, so a larger directory is not kept.
 _MAX_BYTES = 256 * MIB
 _FILES, _OPERATIONS = "files", "operations.txt"
 
@@ -30,40 +29,48 @@ def captured(run: Attempt) -> Keep | None:
 
 
 def captured_at(directory: Path, calls: list[PausedCall], point: str) -> Keep | None:
-    """Do the same for a directory that holds what was left after these calls."""
-    fits = disk_usage_bytes(directory) <= _MAX_BYTES
-    archive = _archived(directory, [*map(str, calls), f"fault: {point}"]) if fits else None
-    if archive is None:
-        return None
+    """Do the same for a directory that holds what was left after these calls.
 
-    def keep(folder: Path, search_name: str) -> dict[str, JsonValue]:
+    Few states are kept, so the files are only read now. The zip is made if it is asked for.
+    """
+    if disk_usage_bytes(directory) > _MAX_BYTES:
+        return None
+    try:
+        entries, links = _read(directory)
+    except OSError:
+        return None  # The verdict stands without a replay.
+
+    def keep(folder: Path, search_name: str) -> dict[str, JsonValue] | None:
         path = unused_path(folder / f"{search_name}-live.zip")
+        operations = "\n".join([*map(str, calls), f"fault: {point}", *links])
         try:
-            path.write_bytes(archive)
-        except OSError:
+            with zipfile.ZipFile(path, "w") as archive:
+                for entry, data in entries:
+                    archive.writestr(entry, data)
+                archive.writestr(_OPERATIONS, operations.encode(errors="backslashreplace"))
+        except (OSError, UnicodeError) as error:
             # The space that it took may be what the result file needs.
             path.unlink(missing_ok=True)
-            raise
+            if isinstance(error, OSError):
+                raise
+            return None
         return {"version": _VERSION, "recording": path.name}
 
     return keep
 
 
-def _archived(directory: Path, lines: list[str]) -> bytes | None:
-    buffer = io.BytesIO()
-    try:
-        with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
-            for path in sorted(directory.rglob("*")):
-                name = path.relative_to(directory)
-                if path.is_symlink():
-                    target = os.path.relpath(path.resolve(), path.parent)
-                    lines.append(f"left a symbolic link, not rebuilt here: {name} -> {target}")
-                elif path.is_dir() or path.is_file():
-                    archive.write(path, f"{_FILES}/{name}")
-            archive.writestr(_OPERATIONS, "\n".join(lines).encode(errors="backslashreplace"))
-    except (OSError, UnicodeError):
-        return None  # The verdict stands without a replay.
-    return buffer.getvalue()
+def _read(directory: Path) -> tuple[list[tuple[zipfile.ZipInfo, bytes]], list[str]]:
+    """Return each file and folder with its bytes, and a line about each symbolic link."""
+    entries, links = [], []
+    for path in sorted(directory.rglob("*")):
+        name = path.relative_to(directory)
+        if path.is_symlink():
+            target = os.path.relpath(path.resolve(), path.parent)
+            links.append(f"left a symbolic link, not rebuilt here: {name} -> {target}")
+        elif path.is_dir() or path.is_file():
+            entry = zipfile.ZipInfo.from_file(path, f"{_FILES}/{name}", strict_timestamps=False)
+            entries.append((entry, b"" if entry.is_dir() else path.read_bytes()))
+    return entries, links
 
 
 @contextmanager
