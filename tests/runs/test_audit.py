@@ -114,7 +114,9 @@ def test_a_command_that_fails_with_no_cut_is_bad_input(here, run, more, message)
     [
         (("--fs", "ext4:nonsense"), "Unknown parameter 'nonsense'"),
         (("--fs", "ext4", "--engine", "model"), "needs the block engine"),
-        (("--engine", "live"), "block or model"),
+        (("--fault", "bit-rot"), "cannot make the fault bit-rot.*Choose --fault kill"),
+        (("--fault", "none"), "always rehearses"),
+        (("--fault", "kill", "--fs", "ext4"), "--fs is for power cuts"),
         (("--budget", "soon"), "not a duration"),
     ],
 )

@@ -46,6 +46,14 @@ Faults = Annotated[
         "and bit-rot. Or give all, or none. Repeatable.",
     ),
 ]
+Engine = Annotated[
+    str | None,
+    typer.Option(
+        metavar="E",
+        help="Use only live (kills and I/O errors), block (power cuts) or model (kills and power "
+        "cuts).",
+    ),
+]
 Seed = Annotated[
     int | None,
     typer.Option(
@@ -56,7 +64,8 @@ Budget = Annotated[
     str | None,
     typer.Option(
         metavar="TIME",
-        help="The time for each search of crash states; 0 for no limit. " + _STOPPED_EARLY,
+        help="The time for each search of crash states; 0 for no limit. By default a search "
+        "finishes its bound, for up to 10 minutes. " + _STOPPED_EARLY,
     ),
 ]
 MaxStates = Annotated[

@@ -1,4 +1,4 @@
-"""Makes the plan of ``audit``, which cuts the power under any program."""
+"""Makes the plan of ``audit``, which crashes any program."""
 
 import difflib
 import re
@@ -7,16 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from durabench.engines.engine import Engine
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.schema import StrategyFacts
-from durabench.records.verdicts import Fault, Verdict
+from durabench.records.verdicts import DEFAULT_FAULTS, Fault, Verdict
 from durabench.runs.candidates import GivenSubject
 from durabench.runs.estimate import program_pace
 from durabench.runs.plan import Plan, SearchSettings
 from durabench.runs.request import Request
 from durabench.runs.targets import asked_or_scratch, can_mount, images_on
+from durabench.runs.workloads import parse_faults
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.program import PLAIN_PATH, Program
+from durabench.system.processes.script_lines import following_scripts
 from durabench.system.scratch.folders import clear_leftovers, scratch_folder
 
 DEFAULT_TIMEOUT_S = 600.0
@@ -28,22 +31,29 @@ _MISSPELT_SIMILARITY = 0.8
 def planned_audit(request: Request, setup: str, run: str, check: str) -> Iterator[Plan]:
     """Rehearse the three commands with no cut, and yield a plan that holds until the block ends."""
     engine = request.chosen_engine()
-    if engine and Fault.POWER_CUT not in engine.faults:
-        raise BadInputError(
-            f"audit cuts the power, which {engine.name} cannot. Choose --engine block or model."
-        )
+    faults = _faults(request, engine)
     _check_commands(setup, run, check)
-    limit_s = request.chosen_timeout_s() or DEFAULT_TIMEOUT_S
-    settings = SearchSettings(
-        (Fault.POWER_CUT,), request.chosen_budget(), engine, request.seed or 0
-    )
+    given_s = request.chosen_timeout_s()
+    settings = SearchSettings(faults, request.chosen_budget(), engine, request.seed or 0)
     directory = asked_or_scratch(request.directories)
     images = tuple(images_on(directory, request.filesystems))
     for image in images:
         # This refuses bad mount options before any command runs.
         can_mount(image)
-    with scratch_folder(_plain_temporary_folder()) as workspace:
-        program, skip_reason = Program(setup, run, check, workspace, limit_s), None
+    with (
+        scratch_folder(_plain_temporary_folder()) as workspace,
+        following_scripts(workspace) as line_variables,
+    ):
+        program = Program(
+            setup,
+            run,
+            check,
+            workspace,
+            given_s or DEFAULT_TIMEOUT_S,
+            limit_was_given=given_s is not None,
+            line_variables=line_variables,
+        )
+        skip_reason = None
         with scratch_folder(directory.directory) as scratch:
             (scratch / "checkpoints").mkdir()
             try:
@@ -57,6 +67,28 @@ def planned_audit(request: Request, setup: str, run: str, check: str) -> Iterato
             directory, images or (directory,), program, facts, skip_reason=skip_reason, pace=pace
         )
         yield Plan("audit", (candidate,), settings, label=request.label)
+
+
+def _faults(request: Request, engine: Engine | None) -> tuple[Fault, ...]:
+    """Return the faults that were asked for. The default is a power cut, if the engine can make one."""
+    faults: list[Fault] = []
+    for name in request.faults:
+        named = parse_faults([name])
+        possible = [fault for fault in named if fault in DEFAULT_FAULTS]
+        if not possible:
+            why = "always rehearses with no fault"
+            if named != [Fault.NONE]:
+                why = f"cannot make the fault {named[0]}, which needs a class and durabench crash"
+            raise BadInputError(f"audit {why}. Choose --fault kill, io-error, power-cut or all.")
+        faults += possible
+    if not faults:
+        able = [fault for fault in DEFAULT_FAULTS if not engine or fault in engine.faults]
+        faults = [Fault.POWER_CUT] if Fault.POWER_CUT in able else able
+    if request.filesystems and Fault.POWER_CUT not in faults:
+        raise BadInputError(
+            "With audit, --fs is for power cuts. Add --fault power-cut, or drop --fs."
+        )
+    return tuple(dict.fromkeys(faults))
 
 
 def _check_commands(setup: str, run: str, check: str) -> None:

@@ -9,7 +9,9 @@ import os
 import re
 import signal
 import subprocess
+import tempfile
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,7 +22,7 @@ from durabench.records.sizes import MIB
 from durabench.records.verdicts import Reason, Verdict
 from durabench.subjects.blame import Workplace, check_not_held_up
 from durabench.subjects.judgement import Judgement
-from durabench.subjects.subject import Progress
+from durabench.subjects.subject import Progress, StillRunningError
 from durabench.system.linux.cache import disk_usage_bytes
 from durabench.system.processes.children import (
     Channel,
@@ -51,6 +53,9 @@ _READ_TAIL_BYTES = MIB // 8
 #: On a crash state, the check may take this many times as long as it did with no fault.
 _CHECK_PATIENCE = 30
 _LEAST_CHECK_S = 10.0
+#: After an I/O error, the run may go without progress for this many times its length with no fault.
+_STALL_PATIENCE = 10
+_LEAST_STALL_S = 20.0
 #: A command's own time limit must expire before any outer one, since only it can say what hung.
 _OUTER_LIMIT_MARGIN_S = 10
 #: A shell that was killed has the first status. One whose command was killed exits with the second.
@@ -77,6 +82,13 @@ class Program:
     rehearsed_check_s: float = field(default=0, kw_only=True)
     #: What a run leaves in its directory, which ``rehearsed`` measures.
     size_bytes: int = 0
+    #: The user chose ``limit_s``, so a run may take all of it to get over an I/O error.
+    limit_was_given: bool = field(default=False, kw_only=True)
+    #: Further variables for the run command, with which a Python script tells its lines.
+    line_variables: Mapping[str, str] = field(default_factory=dict, kw_only=True, compare=False)
+
+    #: Commands often use a fixed path, a port or a GPU, and a twin could then hide a failure.
+    one_lane = True
 
     @property
     def room_bytes(self) -> int:
@@ -87,6 +99,12 @@ class Program:
     def timeout_s(self) -> float:
         return self.limit_s + _OUTER_LIMIT_MARGIN_S
 
+    @property
+    def stall_limit_s(self) -> float:
+        """How long a run may go without progress after an I/O error."""
+        usual_s = max(_LEAST_STALL_S, _STALL_PATIENCE * self.rehearsed_run_s)
+        return self.limit_s if self.limit_was_given else min(self.limit_s, usual_s)
+
     def prepare(self, directory: Path) -> None:
         if not self.setup_command:
             return
@@ -94,8 +112,10 @@ class Program:
             raise BadInputError(f"--setup {problem}. {_remedy('--setup')}")
 
     def run(self, directory: Path, output: int) -> None:
-        if problem := self._run_and_wait_for_all(directory, output):
-            raise BadInputError(f"With no cut, --run {problem}. {_remedy('--run')}")
+        os.environ.update(self.line_variables)
+        if problem := self._run_and_wait_for_all(directory, output, even_if_it_fails=True):
+            error = StillRunningError if problem.symptoms.hung else BadInputError
+            raise error(f"With no cut, --run {problem}. {_remedy('--run')}")
 
     def promised(self, output: bytes) -> bytes | None:
         """Return the output if the check reads it. Otherwise it cannot affect a verdict."""
@@ -103,10 +123,10 @@ class Program:
 
     def progress(self, output: bytes) -> Progress:
         """The whole run counts as one save. Only the check knows when that was acknowledged."""
-        return Progress(begun_step=1)
+        return Progress(begun_step=1, has_steps=False, printed_bytes=len(output))
 
     def judge(self, directory: Path, output: bytes) -> Judgement:
-        (self.workspace / "output").write_bytes(output)
+        self._output_file.write_bytes(output)
         limit_s = self.check_limit_s or self.limit_s
         check = partial(self._run_captured, self.check_command, directory, limit_s)
         if problem := check():
@@ -145,6 +165,11 @@ class Program:
             rehearsed_check_s=check_s,
         )
 
+    @property
+    def _output_file(self) -> Path:
+        """The file for ``{output}``. Each process that judges has one of its own."""
+        return self.workspace / f"output-{os.getpid()}"
+
     def _run_unwatched(self, directory: Path) -> bytes:
         """Run the run command with no engine watching, and return what it printed."""
 
@@ -175,10 +200,11 @@ class Program:
 
     def _run_captured(self, command: str, directory: Path, limit_s: float) -> ChildError | None:
         """Run a command. If it fails, return what went wrong and what it last printed."""
-        with (self.workspace / "printed").open("w+b") as printed:
+        line = self._filled_in(command, directory)
+        with tempfile.TemporaryFile(dir=self.workspace) as printed:
             try:
                 problem = call_forked(
-                    lambda: self._shell(command, directory, printed.fileno(), limit_s),
+                    lambda: _shell(line, printed.fileno(), limit_s),
                     limit_s + _OUTER_LIMIT_MARGIN_S,
                 )
             except ChildError as error:
@@ -192,43 +218,24 @@ class Program:
         symptoms = replace(problem.symptoms, error_numbers=errors_named_in(quotation))
         return ChildError(f"{problem}{quotation}", symptoms)
 
-    def _run_and_wait_for_all(self, directory: Path, output: int) -> ChildError | None:
+    def _run_and_wait_for_all(
+        self, directory: Path, output: int, even_if_it_fails: bool = False
+    ) -> ChildError | None:
         """Run the run command, and wait for every process that it starts.
 
         A launcher may exit while the process that writes the checkpoint is still at work.
         """
         adopt_orphans()
-        return self._shell(self.run_command, directory, output, self.limit_s, orphans=True)
-
-    def _shell(
-        self, command: str, directory: Path, output: int, limit_s: float, orphans: bool = False
-    ) -> ChildError | None:
-        """Run a command in a shell. If it fails, return what went wrong.
-
-        Call it only in a forked child: it takes over SIGALRM, and leaves a hung command running
-        for the parent to kill. With ``orphans``, it also waits for the processes left behind.
-        """
-        paths = {"dir": self._plain_path(directory), "output": self.workspace / "output"}
-        line = _PLACEHOLDER.sub(lambda match: str(paths[match[1]]), command)
-        shell = subprocess.Popen(
-            line, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        return _shell(
+            self._filled_in(self.run_command, directory),
+            output,
+            self.limit_s,
+            waits_for_orphans=lambda status: even_if_it_fails or not status,
         )
-        # A timer ends the wait, because Popen's own timeout polls and so notices an exit late.
-        signal.signal(signal.SIGALRM, _raise_timeout)
-        signal.setitimer(signal.ITIMER_REAL, limit_s)
-        try:
-            status = shell.wait()
-            with suppress(ChildProcessError):
-                while orphans and not status:
-                    os.wait()
-            signal.setitimer(signal.ITIMER_REAL, 0)
-        except TimeoutError:
-            check_not_held_up("a command", hung(limit_s, is_held_up(shell.pid)))
-            what = "was" if shell.returncode is None else "left a process that was"
-            return ChildError(f"{what} still running after {limit_s:.3g} s (see --timeout)")
-        if not status:
-            return None
-        return ChildError(describe_exit(status), Symptoms(killed=status in _KILLED_STATUSES))
+
+    def _filled_in(self, command: str, directory: Path) -> str:
+        paths = {"dir": self._plain_path(directory), "output": self._output_file}
+        return _PLACEHOLDER.sub(lambda match: str(paths[match[1]]), command)
 
     def _plain_path(self, directory: Path) -> Path:
         """Return a path to the directory that needs no quoting, through a symlink if necessary.
@@ -238,8 +245,10 @@ class Program:
         if PLAIN_PATH.fullmatch(str(directory)):
             return directory
         link = self.workspace / "at"
-        link.unlink(missing_ok=True)
-        link.symlink_to(directory.parent)
+        # Another process may be following the link, so it is replaced in one step.
+        staged = self.workspace / f"at-{os.getpid()}"
+        staged.symlink_to(directory.parent)
+        staged.replace(link)
         return link / directory.name
 
     def _quote_output(self, printed: bytes, directory: Path) -> str:
@@ -249,7 +258,7 @@ class Program:
         """
         text = printed[-_READ_TAIL_BYTES:].decode(errors="replace")
         names = {directory: "{dir}", self.workspace / "at" / directory.name: "{dir}"}
-        for path, name in (names | {self.workspace / "output": "{output}"}).items():
+        for path, name in (names | {self._output_file: "{output}"}).items():
             text = text.replace(str(path), name)
         exception = _exception_in(text)
         text = " ".join((exception or text).split())
@@ -260,6 +269,39 @@ class Program:
         if exception:
             return f": {text[:_QUOTED_CHARACTERS].rstrip('.')}{ellipsis}"
         return f": {ellipsis}{text[-_QUOTED_CHARACTERS:].rstrip('.')}"
+
+
+def _shell(
+    line: str,
+    output: int,
+    limit_s: float,
+    waits_for_orphans: Callable[[int], bool] = lambda status: False,
+) -> ChildError | None:
+    """Run a command in a shell. If it fails, return what went wrong.
+
+    Call it only in a forked child: it takes over SIGALRM, and leaves a hung command running for the
+    parent to kill. ``waits_for_orphans`` is given the shell's exit status.
+    """
+    shell = subprocess.Popen(
+        line, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+    )
+    # A timer ends the wait, because Popen's own timeout polls and so notices an exit late.
+    signal.signal(signal.SIGALRM, _raise_timeout)
+    signal.setitimer(signal.ITIMER_REAL, limit_s)
+    try:
+        status = shell.wait()
+        with suppress(ChildProcessError):
+            while waits_for_orphans(status):
+                os.wait()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except TimeoutError:
+        check_not_held_up("a command", hung(limit_s, is_held_up(shell.pid)))
+        what = "was" if shell.returncode is None else "left a process that was"
+        message = f"{what} still running after {limit_s:.3g} s (see --timeout)"
+        return ChildError(message, Symptoms(hung=True))
+    if not status:
+        return None
+    return ChildError(describe_exit(status), Symptoms(killed=status in _KILLED_STATUSES))
 
 
 def _exception_in(text: str) -> str:

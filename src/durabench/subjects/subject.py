@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from durabench.records.errors import BadInputError
 from durabench.subjects.judgement import Judgement
 
 #: What a strategy prints before each save, and after each acknowledgement.
@@ -27,6 +28,9 @@ class Progress:
     saves_failed: int = field(default=0, compare=False)
     #: It is false during saves that only lead up to the ones under test. No fault is planned there.
     in_focus: bool = field(default=True, compare=False)
+    #: A program announces no steps. Any of its lines may be an acknowledgement, so it counts its output.
+    has_steps: bool = field(default=True, compare=False)
+    printed_bytes: int = field(default=0, compare=False)
 
     @classmethod
     def of(cls, output: bytes | bytearray) -> "Progress":
@@ -45,6 +49,10 @@ class Progress:
             len(lines) - begun,
             failed,
         )
+
+
+class StillRunningError(BadInputError):
+    """A subject's ``run`` has passed a time limit that it keeps itself."""
 
 
 class Subject(Protocol):
@@ -87,3 +95,8 @@ class Subject(Protocol):
         It is called in the engine's process, and is bounded in time. It may write to ``directory``,
         which must be at the same path as during ``run``, since checkpoints may hold absolute paths.
         """
+
+
+def runs_alone(subject: Subject) -> bool:
+    """Return whether the subject must have no lanes, which it says with a true ``one_lane``."""
+    return bool(getattr(subject, "one_lane", False))

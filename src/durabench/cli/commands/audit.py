@@ -10,14 +10,14 @@ from durabench.cli import options
 
 def command(
     run: Annotated[
-        str, typer.Option(metavar="CMD", help="The shell command to cut short. It saves in {dir}.")
+        str, typer.Option(metavar="CMD", help="The shell command to crash. It saves in {dir}.")
     ],
     check: Annotated[
         str,
         typer.Option(
             metavar="CMD",
             help="Exits with 0 if {dir} is as it should be. {output} is a file of all that --run had "
-            "printed before the cut.",
+            "printed before the crash.",
         ),
     ],
     directory: Annotated[
@@ -30,25 +30,33 @@ def command(
     setup: Annotated[
         str, typer.Option(metavar="CMD", help="Fills {dir} first. What it leaves is flushed.")
     ] = "",
-    engine: Annotated[
-        str | None, typer.Option(metavar="E", help="block or model, and no other.")
+    faults: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--fault",
+            metavar="F",
+            help="kill, io-error, power-cut or all. The default is power-cut. Repeatable.",
+        ),
     ] = None,
+    engine: options.Engine = None,
     filesystems: options.Filesystems = None,
     seed: options.Seed = None,
     budget: options.Budget = None,
     max_states: options.MaxStates = None,
     timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="The longest that any one command may take.")
-    ] = "10m",
+        str | None,
+        typer.Option(metavar="TIME", help="The longest that any one command may take: 10 minutes."),
+    ] = None,
     fail_fast: options.FailFast = False,
     label: options.Label = "",
     out: options.Out = None,
     junit: options.Junit = None,
 ) -> None:
-    """Cut the power under any program, unchanged, and run your check on what is left.
+    """Crash any program, unchanged, and run your check on what is left.
 
-    Exits with 0 if it is safe, 1 if any state failed, 2 if a command fails with no cut, and 3 if
-    its safety is unknown.
+    It cuts the power, and with --fault it also kills the program and fails its calls. Exits with 0
+    if it is safe, 1 if any state failed, 2 if a command fails with no fault, and 3 if its safety is
+    unknown.
     """
     from durabench.cli.junit import junit_of
     from durabench.records.result_writer import result_path
@@ -62,6 +70,7 @@ def command(
 
         request = Request(
             directories=[] if directory is None else [directory],
+            faults=faults or (),
             engine=engine,
             filesystems=filesystems or (),
             seed=seed,
@@ -72,7 +81,7 @@ def command(
             fail_fast=fail_fast,
         )
         with ExitStack() as stack:
-            with while_planning("Rehearsing the commands with no cut"):
+            with while_planning("Rehearsing the commands with no fault"):
                 plan = stack.enter_context(planned_audit(request, setup, run, check))
             carry_out(plan, path)
     raise typer.Exit(conclude(path))

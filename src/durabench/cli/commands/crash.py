@@ -18,9 +18,7 @@ def command(
     ] = None,
     strategies: options.Strategies = None,
     faults: options.Faults = None,
-    engine: Annotated[
-        str | None, typer.Option(metavar="E", help="live, block or model, and no other.")
-    ] = None,
+    engine: options.Engine = None,
     filesystems: options.Filesystems = None,
     formats: options.Formats = None,
     size: Annotated[str, typer.Option("--size", metavar="SIZE", help="The bank's size.")] = "4MiB",
@@ -37,7 +35,8 @@ def command(
 ) -> None:
     """Crash a strategy, and see what its loader gets back.
 
-    Exits with 0 if it is safe, 1 if any state was not intact, and 3 if that is unknown.
+    Each search has a bound, which a pass must finish. Exits with 0 if it is safe, 1 if any state was
+    not intact, and 3 if that is unknown.
     """
     from durabench.cli.junit import junit_of
     from durabench.records.result_writer import result_path

@@ -16,11 +16,11 @@ from durabench.records.errors import BadInputError
 from durabench.records.schema import Action, SourceLine
 from durabench.records.verdicts import Reason
 from durabench.subjects.blame import NotToBlameError, Workplace, check_not_held_up
-from durabench.subjects.subject import Progress, Subject
+from durabench.subjects.subject import Progress, StillRunningError, Subject
 from durabench.system.linux.cache import flush_tree
 from durabench.system.processes.children import ChildError, ChildRaisedError
 from durabench.system.processes.source_lines import source_of
-from durabench.system.processes.symptoms import errors_named_in
+from durabench.system.processes.symptoms import Symptoms, errors_named_in
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.calls import FileCall
 from durabench.system.syscalls.interceptor import SyscallInterceptor, intercepted
@@ -81,7 +81,8 @@ class PausedCall:
 
     def __str__(self) -> str:
         rank = "" if self.id.rank is None else f" on rank {self.id.rank}"
-        return f"{self.call} in step {self.step}{rank}"
+        step = f" in step {self.step}" if self.progress.has_steps else ""
+        return f"{self.call}{step}{rank}"
 
 
 class Attempt:
@@ -100,6 +101,8 @@ class Attempt:
         self.point = ""
         #: A call that was to fail no longer waited, so the writer never got the error.
         self.error_lost = False
+        #: It may give the paths of each call other names, before anything sees them.
+        self.renamed: Callable[[FileCall], FileCall] = lambda call: call
         self._subject = subject
         #: The call at which the fault strikes has got its answer.
         self._struck = False
@@ -134,6 +137,9 @@ class Attempt:
     def poll(self, wait_s: float) -> PausedCall | None:
         try:
             call = self.writer.poll(wait_s)
+        except StillRunningError:
+            call, self.writer.finished = None, True
+            self.writer.failure = ChildError("was still running at --timeout", Symptoms(hung=True))
         except BadInputError as error:
             # A program says so when its command fails, but here the fault may be what made it fail.
             call, self.writer.finished, self.writer.failure = (
@@ -144,7 +150,7 @@ class Attempt:
         progress = self.progress
         if call is None:
             return None
-        ranks = progress.ranks_by_process
+        call, ranks = self.renamed(call), progress.ranks_by_process
         rank = ranks.get(_session_of(call)) if ranks else None
         kind = (call.action, rank, save_number(progress) if call.transfers else None)
         self._seen[kind] += 1

@@ -12,10 +12,13 @@ from durabench.engines.live.control import control_run
 from durabench.engines.live.io_errors import every_error
 from durabench.engines.live.kills import every_kill, sampled_kills
 from durabench.engines.live.named_faults import PLANNERS
+from durabench.engines.live.programs.io_errors import every_error_of_program
+from durabench.engines.live.programs.kills import every_kill_of_program
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Outcome
 from durabench.records.verdicts import EngineName, Fault
 from durabench.storage.storage import Storage
+from durabench.subjects.program import Program
 from durabench.subjects.subject import Subject
 from durabench.system.processes.children import ChildError, call_forked
 from durabench.system.syscalls import notify
@@ -23,6 +26,7 @@ from durabench.system.syscalls import notify
 #: An I/O error needs room for the directory, for its files as last flushed, and for its starting state.
 IO_ERROR_COPIES = 3
 _PROBE_WAIT_S = 60
+_PROGRAM_PLANNERS = {Fault.KILL: every_kill_of_program, Fault.IO_ERROR: every_error_of_program}
 
 
 @dataclass
@@ -67,6 +71,8 @@ class LiveEngine:
     ) -> Iterator[Recording]:
         if fault is Fault.NONE:
             yield control_run(subject, scratch, storage.refused)
+        elif isinstance(subject, Program) and fault in _PROGRAM_PLANNERS:
+            yield _PROGRAM_PLANNERS[fault](subject, scratch, seed)
         elif fault is Fault.IO_ERROR:
             yield every_error(subject, scratch, seed)
         elif fault in PLANNERS:

@@ -57,13 +57,16 @@ def can_be_failed(paused: PausedCall) -> bool:
     return bool(paused.save and paused.progress.in_focus and errors_of(paused.call))
 
 
-def plan_errors(cases: list[Case], seed: int) -> list[PlannedError]:
-    """Return one error for each case, and every error for each kind. The others are optional."""
+def plan_errors(cases: list[Case], seed: int, saves_known: bool = True) -> list[PlannedError]:
+    """Return one error for each case, and every error for each kind. The others are optional.
+
+    Every error goes to a call of the last save. Where saves are not known, it goes to the last call.
+    """
     bound = [case for case in cases if case.certain and case.role is Role.FIRST]
     # Where a save makes a kind of call many times, the job goes on only after the first and the last.
     last_repeats = {(case.at.save, case.kind): case.repeat for case in bound}
     examples: dict[Hashable, Case] = {}
-    for case in sorted(bound, key=lambda case: -case.at.save):
+    for case in sorted(bound if saves_known else bound[::-1], key=lambda case: -case.at.save):
         examples.setdefault(_kind_in_context(case), case)
     bound += _last_writes(cases)
     required = {case.at.position for case in bound}

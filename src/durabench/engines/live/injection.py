@@ -59,6 +59,8 @@ class Rehearsed:
 class Injection:
     """Follows one run. Its ``strike`` starts afresh each time that it is called."""
 
+    _names_class = FlushedNames
+
     def __init__(
         self,
         error: PlannedError,
@@ -117,7 +119,7 @@ class Injection:
         if at.call.action in ("flush", "close"):
             self._flushed = FlushedCopies(run.directory, self._copies / "flushed")
         if at.call.action == "flush" or self._rehearsed.opens_to_flush(at):
-            self._names = FlushedNames(run.directory, self._copies / "names")
+            self._names = self._names_class(run.directory, self._copies / "names")
         # Each call is a sign of life, so a writer that retries for ever needs a limit of its own.
         self._retrying = Patience([run.writer.child.pid], self._rehearsed.limit_s)
         self._struck: PausedCall | None = None

@@ -33,18 +33,18 @@ _MISSED = "The writer ended without reaching the point at which it was to be kil
 def every_kill(subject: Subject, scratch: Path, seed: int) -> Recording:
     """Plan a kill in the middle of each save's writing, after the last save, and before each call."""
     runner, listings = Runner(subject, scratch), dict[int, int]()
-    rehearse = partial(_rehearse, listings=listings)
+    rehearse = partial(rehearse_kills, listings=listings)
     rehearsal = runner.run(rehearse, Selection(bypasses=True), explained=True)
     calls = rehearsal.passed
     wanted = {paused.position for paused in calls if paused.progress.in_focus}
     # The first call after a save shows what that save left, even if the next is not under test.
     wanted |= {paused.position + 1 for paused in calls[:-1] if paused.progress.in_focus}
-    distinct = wanted - _same_as_next(rehearsal, listings)
+    distinct = wanted - same_as_next(rehearsal, listings)
     cases = [case for case in cases_of(calls, seed) if case.at.position in distinct]
 
     def before(case: Case) -> PlannedState:
         return PlannedState(
-            partial(_killed_before, runner, case.at, calls),
+            partial(killed_before, runner, case.at, calls),
             required=case.certain and _stands_for_its_run(case),
             smaller=lambda: map(before, filter(case.comes_earlier, cases)),
         )
@@ -91,7 +91,7 @@ def _stands_for_its_run(case: Case) -> bool:
     return case.role in (Role.FIRST, Role.LAST) or (case.role is Role.MIDDLE and not case.repeat)
 
 
-def _rehearse(run: Attempt, listings: dict[int, int]) -> None:
+def rehearse_kills(run: Attempt, listings: dict[int, int]) -> None:
     """Let the writer run, and note how its directory looks before and after each idle call."""
     listings.clear()
     for paused in run.calls():
@@ -111,7 +111,7 @@ def _listing(directory: Path) -> int:
     return hash(frozenset(entries))
 
 
-def _same_as_next(rehearsal: Attempt, listings: dict[int, int]) -> set[int]:
+def same_as_next(rehearsal: Attempt, listings: dict[int, int]) -> set[int]:
     """Return the positions of the calls before which a kill leaves what one before the next call does.
 
     That cannot be known if stores to a map change the files, or if threads may take another order.
@@ -126,6 +126,7 @@ def _same_as_next(rehearsal: Attempt, listings: dict[int, int]) -> set[int]:
         for this, following in pairwise(rehearsal.passed)
         if this.call.action in _IDLE_ACTIONS
         and (this.save, this.saves_ended) == (following.save, following.saves_ended)
+        and this.progress.printed_bytes == following.progress.printed_bytes
         and len(threads[this.save]) == 1
         and listings[this.position] == listings[following.position]
     }
@@ -147,7 +148,7 @@ def _saves_that_write(rehearsal: Attempt) -> list[int]:
 
 
 @contextmanager
-def _killed_before(
+def killed_before(
     runner: Runner, wanted: PausedCall, calls: list[PausedCall]
 ) -> Iterator[CrashState]:
     for aim in aims_at(wanted, calls):

@@ -1,7 +1,8 @@
 """Sorts a writer's calls into the cases that a search tries, the most telling ones first.
 
 A *run of like calls* is a thread's reads, or its writes, of one file from one line of the user's code,
-with no call between them other than reads and writes. A few of its calls stand for all of them.
+with no call between them other than reads and writes, and no output of an audited program. A few of its
+calls stand for all of them.
 """
 
 import random
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from durabench.engines.live.attempt import PausedCall
+from durabench.system.syscalls.calls import FileCall
 
 #: The parts of a name that vary: those that ``tempfile`` makes up, hashes and ids, and numbers.
 _VARYING = re.compile(r"tmp[a-z0-9_]{8}|[0-9a-f]{8}(?:-?[0-9a-f]{4,})*|[0-9]+")
@@ -49,6 +51,10 @@ class Case:
         return same and other.at.save < self.at.save
 
 
+def kind_of(call: FileCall) -> Hashable:
+    return (call.action, call.transfers, *(_VARYING.sub("#", path) for path in call.paths))
+
+
 def cases_of(calls: list[PausedCall], seed: int) -> list[Case]:
     """Return the cases among all of a rehearsal's calls, in the order of the calls."""
     roles = _roles(calls, random.Random(seed))
@@ -59,8 +65,7 @@ def cases_of(calls: list[PausedCall], seed: int) -> list[Case]:
     for paused in calls:
         if not (role := roles.get(paused.position)):
             continue
-        call = paused.call
-        kind = (call.action, call.transfers, *(_VARYING.sub("#", path) for path in call.paths))
+        call, kind = paused.call, kind_of(paused.call)
         thread, like = (paused.save, call.notification.thread_id), (paused.save, kind, role)
         certain = paused.saves_ended < last_save
         cases.append(Case(paused, role, kind, last_changes.get(thread), repeats[like], certain))
@@ -68,6 +73,12 @@ def cases_of(calls: list[PausedCall], seed: int) -> list[Case]:
         if call.action not in ("read", "write"):
             last_changes[thread] = kind
     return cases
+
+
+def earlier_cases(case: Case, cases: list[Case]) -> list[Case]:
+    """Return the like cases before this one, for a writer whose saves cannot be told apart."""
+    like = (other for other in cases if (other.kind, other.role) == (case.kind, case.role))
+    return [other for other in like if other.at.position < case.at.position]
 
 
 def likeliest_first(cases: list[Case], seed: int) -> list[Case]:
@@ -98,7 +109,8 @@ def _roles(calls: list[PausedCall], chance: random.Random) -> dict[int, Role]:
         thread = call.notification.thread_id
         other_calls[thread] += not call.transfers
         line = (source.file, source.line) if source else None
-        like = (thread, other_calls[thread], paused.save, call.action, call.paths, line)
+        save = (paused.save, paused.progress.printed_bytes)
+        like = (thread, other_calls[thread], save, call.action, call.paths, line)
         runs[like if call.transfers else paused.position].append(paused.position)
     roles: dict[int, Role] = {}
     for first, *others in runs.values():

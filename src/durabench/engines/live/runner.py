@@ -16,7 +16,7 @@ from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.selection import FileOffset, Selection
 
 #: Snapshots are held in memory, so they are taken only of saves up to this size.
-_MOST_SNAPSHOT_BYTES = 96 * MIB
+MOST_SNAPSHOT_BYTES = 96 * MIB
 #: A writer with more calls than this has only those reads and writes paused that a fault needs.
 _MANY_CALLS = 300
 
@@ -28,7 +28,7 @@ class Runner:
         self.subject = subject
         #: The folder of this process. A lane has one of its own.
         self.scratch = scratch
-        self.takes_snapshots = subject.size_bytes <= _MOST_SNAPSHOT_BYTES
+        self.takes_snapshots = subject.size_bytes <= MOST_SNAPSHOT_BYTES
         #: A checkpoint may hold its own path, so each folder has a starting state of its own.
         self._starts: dict[Path, Snapshot] = {}
 
