@@ -7,6 +7,7 @@ A program that prints nothing gets stops too, after its first renames.
 """
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 from durabench.engines.live.attempt import Attempt, CallId, PausedCall
 from durabench.engines.live.error_plan import PlannedError
 from durabench.engines.live.injection import Injection, Rehearsed, Stop
+from durabench.engines.live.points import kind_of
 from durabench.engines.live.programs.lines import ends_line, lines_of, quoted, shape_of
 from durabench.engines.live.programs.names import ProgramNames
 from durabench.engines.live.programs.runner import directory_in
@@ -39,6 +41,8 @@ class RehearsedProgram:
     output: bytes
     #: How many lines of each shape it has.
     shapes: Counter[bytes]
+    #: The kinds of its renames.
+    renames: frozenset[Hashable]
 
 
 class ProgramInjection(Injection):
@@ -101,7 +105,8 @@ class ProgramInjection(Injection):
         self._printed: Counter[bytes] = Counter()
         self._last_line = b""
         self._stop_due = self._familiar_stop_due = self._cut_short = self._went_on = False
-        self._renames = 0
+        #: How many renames there have been since the error, and whether one was an ordinary one.
+        self._renames, self._renamed_as_usual = 0, False
         self._last_snapshot: Snapshot | None = None
         self._held_bytes: dict[int, int] = {}
 
@@ -127,8 +132,10 @@ class ProgramInjection(Injection):
         # A program that has just reported the error may still clear up after it.
         if self._familiar_stop_due or (self._stop_due and action not in _CLEARING_UP):
             self._make_stop(run)
-        self._renames += action == "rename"
-        self._stop_due |= action == "rename" and self._renames <= _RENAMES_JUDGED
+        if action == "rename":
+            self._renames += 1
+            self._stop_due |= self._renames <= _RENAMES_JUDGED
+            self._renamed_as_usual |= kind_of(paused.call) in self._program.renames
         if not self._went_on:
             self._retried |= self._is_repeat(paused)
         if not self._went_on and action in ("flush", "rename", "mkdir"):
@@ -172,7 +179,7 @@ class ProgramInjection(Injection):
         line = quoted(self._last_line.replace(bytes(directory_in(self._root)), b"{dir}"))
         then = f"printed {line}" if self._printed else "renamed a file"
         stop = self._noted(run, f"; the program then {then}")
-        if self._familiar_stop_due or not self._printed:
+        if self._familiar_stop_due or self._renamed_as_usual:
             stop = replace(stop, reason=Reason.HID_ERROR, trouble="it went on after the error")
         self._stops.append(stop)
         self._stop_due = self._familiar_stop_due = False

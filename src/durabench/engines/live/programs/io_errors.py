@@ -15,7 +15,7 @@ from durabench.engines.live.attempt import Attempt
 from durabench.engines.live.error_plan import PlannedError, can_be_failed, errors_of, plan_errors
 from durabench.engines.live.flushed_names import take_back
 from durabench.engines.live.injection import Rehearsed, Stop
-from durabench.engines.live.points import Case, Role, cases_of, earlier_cases
+from durabench.engines.live.points import Case, Role, cases_of, earlier_cases, kind_of
 from durabench.engines.live.programs.injection import ProgramInjection, RehearsedProgram
 from durabench.engines.live.programs.lines import lines_of, shape_of
 from durabench.engines.live.programs.runner import ProgramRunner
@@ -45,7 +45,8 @@ def every_error_of_program(program: Program, scratch: Path, seed: int) -> Record
     limit_s = program.stall_limit_s + _REHEARSALS_TO_RETRY * (time.monotonic() - began_s)
     output = bytes(rehearsal.writer.output)
     run = Rehearsed(calls, limit_s, frozenset(paused.call.paths for paused in calls))
-    rehearsed = RehearsedProgram(run, output, Counter(map(shape_of, lines_of(output))))
+    renames = frozenset(kind_of(paused.call) for paused in calls if paused.call.action == "rename")
+    rehearsed = RehearsedProgram(run, output, Counter(map(shape_of, lines_of(output))), renames)
     failable = {
         paused.position
         for paused in calls

@@ -33,6 +33,7 @@ _BOUND = (
     "of like writes with no output between them, the first, the last and one more"
 )
 _LINES_BOUND = "; and a kill after the first and the last of each run of like lines of output"
+_MAPS_BOUND = "; but none among the stores to its mapped files, which only the model follows"
 #: The kernel looks for a SIGKILL between pages, so a shorter write may never be torn.
 _LEAST_TORN_BYTES = 8 * KIB
 _MISSED = "The program ended without making the write in which it was to be killed."
@@ -62,6 +63,8 @@ def every_kill_of_program(program: Program, scratch: Path, seed: int) -> Recordi
     if rehearsal.writer.output and program.promised(b"") is not None:
         states += kills_after_lines(runner, rehearsal)
         bound += _LINES_BOUND
+    if rehearsal.writer.bypasses.maps_files:
+        bound += _MAPS_BOUND
     recording = Recording.of(states + unreachable_states(rehearsal), rehearsal.timeline.events)
     return replace(recording, bound=bound, same=len(calls) - len(cases))
 
