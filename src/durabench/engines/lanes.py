@@ -20,7 +20,7 @@ from durabench.storage.facts import free_bytes
 from durabench.storage.storage import Storage
 from durabench.subjects.judge import CrashState, Judge, weighed
 from durabench.subjects.judgement import Judgement
-from durabench.subjects.subject import Subject
+from durabench.subjects.subject import Subject, runs_alone
 from durabench.system.machine import available_memory_bytes, usable_cores
 from durabench.system.processes import waits
 from durabench.system.processes.children import Channel, Child, ChildError, forked, readable
@@ -40,6 +40,8 @@ Place = Callable[[int], AbstractContextManager[object]]
 
 def lanes_that_fit(subject: Subject, storage: Storage) -> int:
     """Return how many lanes the cores, the memory and the disk allow. It is at least one."""
+    if runs_alone(subject):
+        return 1
     disk_bytes = max(_ROOMS_ON_DISK * subject.room_bytes, 1)
     memory_bytes = _COPIES_IN_MEMORY * subject.size_bytes + len(storage.hosts) * _PROCESS_BYTES
     if storage.target.volatile:

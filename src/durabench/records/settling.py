@@ -28,6 +28,8 @@ def cell_command(
         words += ["--label", run.label]
     if run.command == "audit":
         words += ["--setup", "SETUP", "--run", "RUN", "--check", "CHECK"]
+        if fault in (Fault.KILL, Fault.IO_ERROR):
+            words += ["--fault", fault]
     else:
         words += [*_strategy_flags(row), "--fault", fault]
     if row.ranks > 1:

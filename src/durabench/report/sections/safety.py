@@ -74,9 +74,7 @@ def _conclusion(safety: Safety) -> str:
     if safety.level is Level.UNKNOWN:
         return "No loss was seen, but the evidence does not show that there is none."
     faults = [fault for fault in safety.faults if fault is not Fault.NONE]
-    # An audit can ask only for power cuts.
-    audited = all(file.run.command == "audit" for file in safety.sources)
-    untried = [fault for fault in DEFAULT_FAULTS if fault not in faults and not audited]
+    untried = [fault for fault in DEFAULT_FAULTS if fault not in faults]
     under = f"under {listed(faults)}" if faults else "with no fault"
     text = f"Every state was intact {under}."
     searches = [s for cell in safety.cells if cell.fault in faults for s in cell.searches]
