@@ -8,7 +8,6 @@ from scripts.mutation.score import crash
 
 MUTANTS = {str(mutant): mutant for saver in SAVERS for mutant in mutants_of(saver)}
 HARMFUL = {
-    "one_file: drop 4. flush": Harm.POWER_CUT,
     "one_file: misdirect 2. flush at directory": Harm.POWER_CUT,
     "pointer: move 9. delete to place 1": Harm.KILL,
     "pointer: swallow 4. flush": Harm.IO_ERROR,

@@ -36,8 +36,13 @@ def test_the_fixture_stops_at_the_first_failure(assert_crash_safe):
     with pytest.raises(pytest.fail.Exception, match="lost") as failed:
         assert_crash_safe(DeletesFirst, faults=["kill", "power-cut"], engine="model", size="16KiB")
     result = re.search(r"durabench replay (\S+)", str(failed.value))[1]
-    *before, last = records(result, Outcome)
-    assert ({outcome.verdict for outcome in before}, last.verdict) == ({"intact"}, "lost")
+    found = records(result, Outcome)
+    failed_at = next(n for n, outcome in enumerate(found) if outcome.verdict != "intact")
+    # Only the smallest case of that failure may follow it.
+    assert [(o.verdict, o.smallest) for o in found[failed_at:]] in (
+        [("lost", True)],
+        [("lost", False), ("lost", True)],
+    )
 
 
 @pytest.mark.parametrize("limit", [{"budget": "0.001s"}, {"budget": 1e-3}, {"max_states": 2}])

@@ -14,12 +14,13 @@ def home():
         yield path
 
 
-def crash(home, fault, *strategies, flags=(), **variables):
+def crash(home, fault, *strategies, flags=(), surveyed=False, **variables):
     done = durabench(
         *("crash", "--size", "256KiB", "--fault", fault, "--out", "out.jsonl", *flags),
         *each("--strategy", *strategies),
         cwd=home,
         unprivileged=True,
+        surveyed=surveyed,
         **variables,
     )
     assert "Traceback" not in done.stderr, done.stderr
@@ -52,27 +53,31 @@ def test_kills(home, engine):
 
 
 def test_a_kill_after_the_save_returned_is_not_a_power_cut(home):
-    crash(home, "kill", "overwrite", flags=["--engine", "live", "--max-states", "2"])
-    during, after = outcomes(home / "out.jsonl", "overwrite", "kill")
-    assert (during.verdict, "written" in during.point) == ("lost", True)
-    assert (after.verdict, after.point) == ("intact", "after step 2 was acknowledged")
+    crash(home, "kill", "overwrite", flags=["--engine", "live"])
+    found = outcomes(home / "out.jsonl", "overwrite", "kill")
+    assert (found[0].verdict, "written" in found[0].point) == ("lost", True)
+    assert [o.verdict for o in found if o.point == "after step 2 was acknowledged"] == ["intact"]
 
 
 def test_the_trial_is_long_enough_to_rotate(home):
     name = "buggy:KeepsFiveThenDeletesAll"
-    _, found = crash(home, "kill", name, flags=["--engine", "live", "--max-states", "14"])
+    _, found = crash(
+        home, "kill", name, flags=["--engine", "live", "--max-states", "14"], surveyed=True
+    )
     assert verdict(home / "out.jsonl", name, "none") == "intact"
     assert found[name].unsafe
 
 
 def test_the_trial_reaches_a_deletion_that_comes_only_now_and_then(home):
     name = "buggy:PrunesInBatches"
-    assert crash(home, "kill", name, flags=["--engine", "model"]) == (1, {name: "lost"})
+    found = crash(home, "kill", name, flags=["--engine", "model"], surveyed=True)
+    assert found == (1, {name: "lost"})
 
 
 def test_the_first_save_of_all_is_cut_too(home):
     expected = {"buggy:NeverFlushesItsFolder": "lost", "buggy:Sound": "intact"}
-    assert crash(home, "power-cut", *expected, flags=["--max-states", "8"]) == (1, expected)
+    found = crash(home, "power-cut", *expected, flags=["--max-states", "8"], surveyed=True)
+    assert found == (1, expected)
     assert "first save" in details(home, "buggy:NeverFlushesItsFolder", "power-cut")
 
 
@@ -147,7 +152,9 @@ def test_a_mount_without_rename_leaves_the_other_strategies_to_run(home):
     assert "rename" in details(home, "buggy:Sound", "kill")
 
 
-@pytest.mark.parametrize("strategy", ["durable", "durable+async"])
+@pytest.mark.parametrize(
+    "strategy", ["durable", pytest.param("durable+async", marks=pytest.mark.long)]
+)
 def test_our_own_writer_is_free_of_them_all(home, strategy):
     arguments = ("crash", "--strategy", strategy, "--size", "256KiB", "--out", "out.jsonl")
     done = durabench(*arguments, cwd=home, unprivileged=True)

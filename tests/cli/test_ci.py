@@ -39,7 +39,7 @@ def test_an_earlier_result_is_moved_aside_and_can_still_be_replayed(tmp_path):
     words = [*KILLS, "--fail-fast", "--out", "r.jsonl", "--junit", "r.xml", "--strategy"]
     assert status(*words, "overwrite") == 1
     first = (tmp_path / "r.jsonl").read_bytes()
-    (failure,) = (o for o in records("r.jsonl", Outcome) if o.verdict.unsafe)
+    (failure,) = (o for o in records("r.jsonl", Outcome) if o.smallest)
     assert status(*words, "overwrite", "--dry-run") == 0
     assert (tmp_path / "r.jsonl").read_bytes() == first
 
@@ -64,8 +64,8 @@ def test_fail_fast_tries_nothing_after_a_failure(tmp_path, fail_fast):
     flags = ["--out", "r.jsonl", "--junit", "r.xml", *(["--fail-fast"] if fail_fast else [])]
     assert status(*KILLS, *strategies, *flags) == 1
     kills = [outcome for outcome in records("r.jsonl", Outcome) if outcome.fault == "kill"]
-    first_failure = next(outcome for outcome in kills if outcome.verdict.unsafe)
-    assert (kills[-1] == first_failure) == fail_fast
+    first_failure_shrunk = next(outcome for outcome in kills if outcome.smallest)
+    assert (kills[-1] == first_failure_shrunk) == fail_fast
     if fail_fast:
         untried = ElementTree.parse("r.xml").find(".//*[@classname='rename on scratch']/error")
         assert "never ran" in untried.get("message")

@@ -27,7 +27,15 @@ def two_nodes(cwd, directories, *arguments):
         for node, directory in enumerate(directories):
             (cwd / directory).mkdir(exist_ok=True)
             process = subprocess.Popen(
-                [*torchrun, f"--node-rank={node}", "-m", "durabench", "run", directory, *arguments],
+                [
+                    *torchrun,
+                    f"--node-rank={node}",
+                    "-m",
+                    "unsurveyed",
+                    "run",
+                    directory,
+                    *arguments,
+                ],
                 cwd=cwd,
                 env=environment(GLOO_SOCKET_IFNAME="lo"),
                 stdout=stack.enter_context((cwd / f"{node}.log").open("w")),
@@ -74,7 +82,8 @@ def test_a_rank_that_dies_ends_the_run_with_a_clear_error(tmp_path):
 
 def test_ranks_on_this_host_time_a_background_save(tmp_path):
     arguments = ["--ranks", 3, "--rounds", 1, "--strategy", "durable+async", "--fault", "power-cut"]
-    done = durabench("run", *SMALL, *arguments, cwd=tmp_path)
+    # The model's verdict does not depend on whether this machine's filesystem has a journal.
+    done = durabench("run", *SMALL, *arguments, "--engine", "model", cwd=tmp_path, surveyed=False)
     assert done.returncode == 3, done.stderr
     (timing,) = records(tmp_path / "out.jsonl", Timing)
     assert (timing.ranks, timing.size_bytes) == (3, 2 * MIB)
@@ -93,6 +102,7 @@ def test_killing_one_rank_catches_a_commit_that_waits_for_no_one(tmp_path):
         *("crash", "--ranks", 2, "--size", "64KiB", "--fault", "kill", "--engine", "live"),
         *("--max-states", 10, "--out", "out.jsonl", *each("--strategy", *expected)),
         cwd=tmp_path,
+        surveyed=False,
     )
     out = tmp_path / "out.jsonl"
     assert {name: verdict(out, name, "kill") for name in expected} == expected
@@ -106,7 +116,8 @@ def test_a_recording_catches_it_even_if_the_committing_rank_is_the_slower(tmp_pa
     expected = {"buggy:CommitsEarlyButSlowly": "lost", "buggy:CommitsAfterAll": "intact"}
     durabench(
         *("crash", "--ranks", 2, "--size", "16KiB", "--fault", "kill", "--engine", "model"),
-        *("--max-states", 16, "--out", "out.jsonl", *each("--strategy", *expected)),
+        *("--out", "out.jsonl", *each("--strategy", *expected)),
         cwd=tmp_path,
+        surveyed=False,
     )
     assert {name: verdict(tmp_path / "out.jsonl", name, "kill") for name in expected} == expected

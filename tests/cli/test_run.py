@@ -33,6 +33,7 @@ def test_a_run_on_a_disk_and_a_tmpfs(tmp_path):
             *each("--strategy", "overwrite", background, "buggy:WrongAtFullSize"),
             *("--fault", "kill", "--max-states", 1, "--out", out),
             cwd=tmp_path,
+            surveyed=False,
         )
         assert os.listdir(disk) == os.listdir(memory) == []
     assert done.returncode == 0, done.stderr
@@ -73,6 +74,7 @@ def test_images_are_timed_and_labelled_and_a_run_can_be_sustained(tmp_path):
         *("run", "here=.", "--size", "8MiB", "--rounds", 1, "--strategy", "durable", "--fs", "XFS"),
         *("--fault", "power-cut", "--max-states", 3, "--sustain", "1s", "--out", out),
         cwd=tmp_path,
+        surveyed=False,
     )
     assert done.returncode == 3, done.stderr
     assert [(t.name, t.image) for t in records(out, Target)] == [
@@ -126,7 +128,12 @@ def test_an_interrupted_run_cleans_up_and_still_reports(tmp_path, number):
         "--out",
         out,
     ]
-    with subprocess.Popen([*DURABENCH, *arguments], stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [*DURABENCH, *arguments],
+        stderr=subprocess.DEVNULL,
+        # A shell has its background jobs ignore SIGINT, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         try:
             deadline_s, children = time.monotonic() + 120, []
             while not (children and out.exists() and '"timing"' in out.read_text()):

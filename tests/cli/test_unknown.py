@@ -18,8 +18,8 @@ from tests.support.limited_fuse import limited_filesystem
 CUTS = ("--fault", "power-cut", "--size", "16KiB")
 
 
-def crash(cwd, strategy, *flags, **more):
-    return durabench("crash", "--strategy", strategy, *flags, cwd=cwd, **more)
+def crash(cwd, strategy, *flags):
+    return durabench("crash", "--strategy", strategy, *flags, cwd=cwd, surveyed=False)
 
 
 def settling_command(done):
@@ -32,24 +32,19 @@ def test_a_limit_that_leaves_out_a_flush_is_unknown_and_its_command_settles_it(t
     done = crash(tmp_path, "durable", *CUTS, "--max-states", 1, "--junit", "r.xml")
     assert done.returncode == 3, done.stdout
     error = ElementTree.parse(tmp_path / "r.xml").find(".//error")
-    assert "every acknowledgement and flush" in error.get("message")
-    assert durabench(*settling_command(done), cwd=tmp_path).returncode == 0
+    assert "states of its bound, and a pass needs them all" in error.get("message")
+    assert durabench(*settling_command(done), cwd=tmp_path, surveyed=False).returncode == 0
 
 
-def test_a_limit_that_covers_every_flush_is_a_bound_like_any_other(tmp_path):
-    assert crash(tmp_path, "durable", *CUTS, "--max-states", 40).returncode == 0
+def test_a_limit_that_covers_the_bound_allows_a_pass(tmp_path):
+    assert crash(tmp_path, "durable", *CUTS, "--max-states", 250).returncode == 0
 
 
 def test_a_hole_that_one_filesystem_never_leaves_still_bars_a_pass(tmp_path):
     require()
     name = "new-file+fsync+dirsync"
-    assert crash(tmp_path, name, *CUTS, "--fs", "ext4", "--max-states", 60).returncode == 3
-    assert (
-        crash(
-            tmp_path, name, *CUTS, "--fs", "ext4", "--max-states", 60, "--format", "numpy"
-        ).returncode
-        == 0
-    )
+    assert crash(tmp_path, name, *CUTS, "--fs", "ext4").returncode == 3
+    assert crash(tmp_path, name, *CUTS, "--fs", "ext4", "--format", "numpy").returncode == 0
 
 
 def test_the_models_second_opinion_is_given_at_any_size(tmp_path):
@@ -62,9 +57,9 @@ def test_the_models_second_opinion_is_given_at_any_size(tmp_path):
 
 def test_a_second_opinion_that_cannot_be_given_is_unknown(tmp_path):
     require()
-    done = crash(tmp_path, "unfollowed:MakesAPipe", *CUTS, "--max-states", 60)
+    done = crash(tmp_path, "unfollowed:MakesAPipe", *CUTS)
     assert (done.returncode, "is a pipe" in done.stdout) == (3, True)
-    assert durabench(*settling_command(done), "--max-states", 60, cwd=tmp_path).returncode == 0
+    assert durabench(*settling_command(done), cwd=tmp_path, surveyed=False).returncode == 0
 
 
 def test_an_audit_gets_the_second_opinion_too(tmp_path):
@@ -78,17 +73,16 @@ def test_an_audit_gets_the_second_opinion_too(tmp_path):
 
 def test_memory_is_unknown_only_when_it_is_asked_about():
     with public_directory("/dev/shm") as memory:
-        flags = (*CUTS, "--max-states", 40)
-        asked, alone = crash(memory, "durable", ".", *flags), crash(memory, "durable", *flags)
+        asked, alone = crash(memory, "durable", ".", *CUTS), crash(memory, "durable", *CUTS)
     assert (asked.returncode, "lives in memory" in asked.stdout) == (3, True)
     assert (alone.returncode, "judges the saver alone" in alone.stdout) == (0, True)
 
 
 def test_nothing_local_is_evidence_about_a_fuse_mount(tmp_path):
-    name, flags = "marker+fsync+dirsync", (*CUTS, "--max-states", 60)
+    name = "marker+fsync+dirsync"
     with limited_filesystem(tmp_path, refuse=()) as mount:
-        modelled = crash(tmp_path, name, mount, *flags)
-        on_an_image = crash(tmp_path, name, mount, *flags, "--fs", "ext4")
+        modelled = crash(tmp_path, name, mount, *CUTS)
+        on_an_image = crash(tmp_path, name, mount, *CUTS, "--fs", "ext4")
     assert (modelled.returncode, on_an_image.returncode) == (3, 3), on_an_image.stdout
     assert f"durabench plug write {mount} --strategy {name} > plug.log" in modelled.stdout
     assert "The model engine is no evidence about fuse" in modelled.stdout
@@ -104,7 +98,7 @@ def test_the_model_is_no_evidence_about_a_filesystem_without_a_journal(tmp_path)
     def statuses(name, mkfs):
         (tmp_path / name).mkdir()
         with made_target(tmp_path / name, "ext4", mkfs) as target:
-            flags = (target, *CUTS, "--max-states", 40, "--engine")
+            flags = (target, *CUTS, "--engine")
             return [crash(tmp_path, "durable", *flags, e).returncode for e in ("model", "block")]
 
     assert statuses("bare", "-O ^has_journal") == [3, 1]
@@ -136,11 +130,11 @@ def test_an_interrupted_run_still_writes_junit_and_it_is_not_green(tmp_path):
 
 
 def test_a_class_that_keeps_five_is_timed_with_its_deletion(tmp_path):
-    flags = ("--strategy", "buggy:KeepsFive", "--size", "8MiB", "--crash-size", "16KiB")
+    flags = ("--strategy", "buggy:KeepsFive", "--size", "40MiB", "--crash-size", "16KiB")
     flags += ("--rounds", 1, "--fault", "none")
-    done = durabench("run", *flags, cwd=tmp_path, DELETIONS=str(tmp_path / "log"))
+    done = durabench("run", *flags, cwd=tmp_path, surveyed=False, DELETIONS=str(tmp_path / "log"))
     assert done.returncode == 0, done.stderr
-    assert re.search(r"(\d+)\.?\d* MiB of disk", done.stderr)[1] == "54"
+    assert 6 * 40 < int(re.search(r"(\d+)\.?\d* MiB of disk", done.stderr)[1]) < 7 * 40
     full_size = [size for size in map(int, (tmp_path / "log").read_text().split()) if size > 2**22]
     assert len(full_size) == 1
 
@@ -155,5 +149,5 @@ def test_the_settling_command_keeps_the_name_and_label_so_that_the_results_merge
     flags = ("--fault", "kill", "--size", "16KiB", "--label", "A", "--max-states", 1)
     words = settling_command(crash(tmp_path, "durable", "nvme=.", *flags, "--out", "a.jsonl"))
     words = [word.replace("=DIR", "=.") for word in words]
-    assert durabench(*words, "--out", "b.jsonl", cwd=tmp_path).returncode == 0
+    assert durabench(*words, "--out", "b.jsonl", cwd=tmp_path, surveyed=False).returncode == 0
     assert "Safe. " in durabench("report", "a.jsonl", "b.jsonl", cwd=tmp_path).stdout

@@ -16,7 +16,7 @@ from durabench.records.results import ResultFile
 from durabench.records.safety import assess
 from durabench.records.schema import End, Run, StrategyFacts
 from durabench.records.sizes import KIB
-from durabench.records.verdicts import EngineName, Fault, Verdict
+from durabench.records.verdicts import NAMED_FAULTS, EngineName, Fault, Verdict
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.program import Program
 from durabench.system.processes.waits import OutOfTime
@@ -31,7 +31,8 @@ from tests.support.searches import (
     verdict,
 )
 
-CASES = [(engine, fault) for engine in ENGINES.values() for fault in engine.faults]
+# A named fault needs a subject of its own. tests/engines/live/test_named_faults.py covers those.
+CASES = [(e, fault) for e in ENGINES.values() for fault in e.faults if fault not in NAMED_FAULTS]
 each_engine = pytest.mark.parametrize(
     ("engine", "fault"), CASES, ids=[f"{engine.name}-{fault}" for engine, fault in CASES]
 )

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import io
-import mmap
 import os
 import shutil
 import tempfile
@@ -267,20 +266,6 @@ class NeverFlushesItsDirectory(Sound):
     def load(self):
         done = sorted(self.directory.glob("*.done"))
         return torch.load(done[-1].with_suffix(".pt")) if done else None
-
-
-class WritesThroughMmap(Sound):
-    """It is correct, but the model cannot follow it."""
-
-    def save(self, state, step):
-        torch.save(state, data := io.BytesIO())
-        with open(self.path.with_suffix(".tmp"), "w+b") as file:
-            file.truncate(len(data.getvalue()))
-            with mmap.mmap(file.fileno(), 0) as mapped:
-                mapped.write(data.getvalue())
-            os.fsync(file.fileno())
-        os.replace(file.name, self.path)
-        flush_directory(self.directory)
 
 
 class KeepsFive(Sound):

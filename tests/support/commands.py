@@ -14,6 +14,7 @@ from durabench.records.verdicts import worst
 
 ROOT = Path(__file__).resolve().parents[2]
 DURABENCH = [sys.executable, "-m", "durabench"]
+UNSURVEYED = [sys.executable, "-m", "unsurveyed"]
 # The one power kept is to read: the interpreter or the checkout may be under root's home.
 _AS_NOBODY = [
     *("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"),
@@ -26,12 +27,12 @@ def environment(**more):
     return os.environ | {"PYTHONPATH": paths, "COLUMNS": "200"} | more
 
 
-def durabench(*arguments, cwd, unprivileged=False, timeout_s=280, **variables):
+def durabench(*arguments, cwd, unprivileged=False, surveyed=True, timeout_s=280, **variables):
     prefix = _AS_NOBODY if unprivileged and os.geteuid() == 0 else []
     if prefix:
         variables["HOME"] = str(cwd)
     return subprocess.run(
-        [*prefix, *DURABENCH, *map(str, arguments)],
+        [*prefix, *(DURABENCH if surveyed else UNSURVEYED), *map(str, arguments)],
         cwd=cwd,
         env=environment(**variables),
         capture_output=True,

@@ -1,8 +1,10 @@
 """How long a plan should take. The control runs replace the assumed pace with each strategy's own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from durabench.engines.costs import Pace
+from durabench.engines.lanes import lanes_that_fit
 from durabench.engines.search import PlannedSearch, StatesTried
 from durabench.records.schema import Event
 from durabench.records.verdicts import Fault
@@ -22,6 +24,8 @@ _SMALL_SAVE_S, _SMALL_LOAD_S = 0.005, 0.03
 _PASSES_TO_JUDGE = 3
 #: A program is assumed to make as many calls as so many saves would.
 _SAVES_IN_A_PROGRAM = 5
+#: Lanes share the disk and the memory bus, so a search speeds up by their number to this power.
+_LANES_POWER = 0.75
 
 
 def assumed_pace(saves: int, size_bytes: int) -> Pace:
@@ -88,7 +92,9 @@ def search_s(planned: PlannedSearch, candidate: Candidate) -> float:
         and isinstance(subject, StrategySubject)
     ):
         pace = _scenario_pace(pace, candidate, subject)
-    return planned.budget.expected_s(planned.engine.cost(planned.fault, pace))
+    cost = planned.engine.cost(planned.fault, pace)
+    lanes = lanes_that_fit(subject, planned.storage)
+    return planned.budget.expected_s(replace(cost, state_s=cost.state_s / lanes**_LANES_POWER))
 
 
 def _scenario_pace(ordinary: Pace, candidate: StrategyCandidate, subject: StrategySubject) -> Pace:

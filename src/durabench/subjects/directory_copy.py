@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from durabench.records.sizes import GIB, format_size
 _MOST_READINGS = 50
 #: The holes of a sparse file count too, since they are read as zeros.
 _MOST_BYTES = GIB
+#: A file's times advance in ticks of up to 10 ms. Coarser times than that are not waited for.
+_PAUSE_S, _MOST_PAUSES = 0.001, 12
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class CopiedFile:
     time_ns: int = field(compare=False)
     #: Hard links to one file share it.
     inode: int = field(compare=False)
+    #: Its ``st_ctime``, which no call can set. Only the order of these times can be restored.
+    changed_ns: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,20 @@ class DirectoryCopy:
         origin = os.fsencode(self.origin)
         return any(origin in f.data for f in self.files.values() if stat.S_ISREG(f.mode))
 
+    @property
+    def order(self) -> tuple[str, ...]:
+        """The paths, in the order in which their files last changed."""
+        return tuple(sorted(self.files, key=lambda name: self.files[name].changed_ns))
+
+    @property
+    def digest(self) -> Hashable:
+        """It is equal for copies with the same files, whose times come in the same order."""
+        files = self.files
+        first_names = {file.inode: name for name, file in reversed(list(files.items()))}
+        by_time = sorted(files, key=lambda name: files[name].time_ns)
+        contents = ((name, hash(files[name]), first_names[files[name].inode]) for name in by_time)
+        return hash((*contents, self.order))
+
     def with_contents(self, contents: Mapping[int, bytes]) -> "DirectoryCopy":
         """Return a copy in which the files with these inodes have other bytes."""
         files = {
@@ -94,12 +113,26 @@ class DirectoryCopy:
                 path.write_bytes(file.data)
             for attribute, value in file.attributes:
                 os.setxattr(path, attribute, value)
-        # Some loaders resume from the newest file. Children come first, as a mode may forbid entry.
+        # Children come first, as a mode may forbid entry.
         for name, file in reversed(list(self.files.items())):
             path = directory / name
-            os.utime(path, ns=(file.time_ns, file.time_ns), follow_symlinks=False)
             if path.lstat().st_mode != file.mode:
                 path.chmod(stat.S_IMODE(file.mode))
+        self._restore_times(directory)
+
+    def _restore_times(self, directory: Path) -> None:
+        """Some loaders resume from the file with the latest ``st_mtime``, or the latest ``st_ctime``."""
+        last_ns = 0
+        for name in self.order:
+            path, time_ns = directory / name, self.files[name].time_ns
+            for tries in range(_MOST_PAUSES):
+                os.utime(path, ns=(time_ns, time_ns), follow_symlinks=False)
+                if (changed_ns := path.lstat().st_ctime_ns) > last_ns:
+                    break
+                # From Linux 6.13 on, a time that has just been read advances at once.
+                if tries:
+                    time.sleep(_PAUSE_S)
+            last_ns = changed_ns
 
     def _moved(self, target: str, directory: Path) -> str:
         if Path(target).is_relative_to(self.origin):
@@ -137,7 +170,14 @@ def _read(path: Path, status: os.stat_result, known: Mapping[int, bytes]) -> Cop
         data = os.fsencode(os.readlink(path))
     if known.get(status.st_ino) == data:
         data = known[status.st_ino]
-    return CopiedFile(status.st_mode, data, attributes_of(path), status.st_mtime_ns, status.st_ino)
+    return CopiedFile(
+        status.st_mode,
+        data,
+        attributes_of(path),
+        status.st_mtime_ns,
+        status.st_ino,
+        status.st_ctime_ns,
+    )
 
 
 def attributes_of(path: Path) -> tuple[tuple[str, bytes], ...]:

@@ -15,8 +15,8 @@ from durabench.engines.live.error_plan import NO_SPACE, PlannedError, errors_of
 from durabench.engines.live.flushed_copies import FlushedCopies
 from durabench.engines.live.flushed_names import FlushedNames, NameChange
 from durabench.engines.live.short_writes import cut_short
-from durabench.engines.live.snapshots import Snapshot
 from durabench.records.verdicts import Reason
+from durabench.subjects.directory_copy import DirectoryCopy
 from durabench.system.processes.children import ChildRaisedError, hung
 from durabench.system.processes.patience import Patience
 from durabench.system.scratch.folders import remove_tree
@@ -28,7 +28,7 @@ class Stop:
     """The state of a run at the end of a save."""
 
     #: It is ``None`` if no snapshots are taken. The state then exists only in the run's directory.
-    snapshot: Snapshot | None
+    snapshot: DirectoryCopy | None
     #: The changes of name that are still to be taken back.
     lost_names: list[NameChange]
     output: bytes
@@ -207,7 +207,9 @@ class Injection:
             reason, trouble = Reason.HID_ERROR, "it hid the error and acknowledged the step"
         snapshot = None
         if self._takes_snapshots:
-            snapshot = Snapshot.of(run.directory, self._stops[-1].snapshot if self._stops else None)
+            snapshot = DirectoryCopy.of(
+                run.directory, self._stops[-1].snapshot if self._stops else None
+            )
         lost = self._names.lost() if self._names and acked_since else []
         return Stop(
             snapshot, lost, bytes(run.writer.output), point, len(run.passed), reason, trouble

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from durabench.engines.engine import PlannedState
 from durabench.engines.live.attempt import Attempt, CallId, PausedCall, Strike, attempt
-from durabench.engines.live.snapshots import Snapshot
 from durabench.records.errors import UntestableError
 from durabench.records.sizes import MIB
+from durabench.subjects.directory_copy import DirectoryCopy
 from durabench.subjects.judge import CrashState
 from durabench.subjects.subject import Subject
 from durabench.system.scratch.folders import remove_tree
@@ -30,7 +30,7 @@ class Runner:
         self.scratch = scratch
         self.takes_snapshots = subject.size_bytes <= MOST_SNAPSHOT_BYTES
         #: A checkpoint may hold its own path, so each folder has a starting state of its own.
-        self._starts: dict[Path, Snapshot] = {}
+        self._starts: dict[Path, DirectoryCopy] = {}
 
     @contextmanager
     def lane(self, number: int) -> Iterator[None]:
@@ -58,7 +58,7 @@ class Runner:
             start.restore(directory)
         else:
             self.subject.prepare(directory)
-            self._starts[directory] = Snapshot.of(directory)
+            self._starts[directory] = DirectoryCopy.of(directory)
 
 
 @dataclass(frozen=True)

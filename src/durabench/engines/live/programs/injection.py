@@ -19,9 +19,9 @@ from durabench.engines.live.points import kind_of
 from durabench.engines.live.programs.lines import ends_line, lines_of, quoted, shape_of
 from durabench.engines.live.programs.names import ProgramNames
 from durabench.engines.live.programs.runner import directory_in
-from durabench.engines.live.snapshots import Snapshot
 from durabench.records.sizes import GIB
 from durabench.records.verdicts import Reason
+from durabench.subjects.directory_copy import DirectoryCopy
 from durabench.system.processes.children import ChildRaisedError, hung
 
 _POLL_S = 0.2
@@ -107,7 +107,7 @@ class ProgramInjection(Injection):
         self._stop_due = self._familiar_stop_due = self._cut_short = self._went_on = False
         #: How many renames there have been since the error, and whether one was an ordinary one.
         self._renames, self._renamed_as_usual = 0, False
-        self._last_snapshot: Snapshot | None = None
+        self._last_snapshot: DirectoryCopy | None = None
         self._held_bytes: dict[int, int] = {}
 
     def _answer(self, run: Attempt, paused: PausedCall) -> None:
@@ -187,7 +187,7 @@ class ProgramInjection(Injection):
     def _noted(self, run: Attempt, then: str) -> Stop:
         snapshot = None
         if self._takes_snapshots and sum(self._held_bytes.values()) < _MOST_HELD_BYTES:
-            snapshot = self._last_snapshot = Snapshot.of(self._root, self._last_snapshot)
-            self._held_bytes |= {id(f.data): len(f.data) for f in snapshot.copy.files.values()}
+            snapshot = self._last_snapshot = DirectoryCopy.of(self._root, self._last_snapshot)
+            self._held_bytes |= {id(f.data): len(f.data) for f in snapshot.files.values()}
         lost = self._names.lost() if self._names else []
         return Stop(snapshot, lost, bytes(run.writer.output), run.point + then, len(run.passed))
