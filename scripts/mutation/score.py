@@ -5,16 +5,18 @@ harmless one is found safe.
 """
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from scripts.mutation.mutants import SAVERS, SAVERS_FOLDER, Mutant, mutants_of
-from scripts.mutation.oracle import harm_of
+from scripts.mutation.oracle import Harm, harm_of
 
 _ANSWERS = {0: "safe", 1: "unsafe", 3: "unknown"}
 _LONGEST_CRASH_S = 1800
@@ -37,6 +39,11 @@ def crash(mutant: Mutant, folder: Path, flags: Sequence[str] = ()) -> tuple[str,
     return _ANSWERS.get(ended.returncode, f"status {ended.returncode}"), ended.stdout
 
 
+def _trial(mutant: Mutant) -> tuple[Harm | None, str, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        return harm_of(mutant.source), *crash(mutant, Path(folder))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -46,11 +53,10 @@ def main() -> int:
     mutants = [m for saver in SAVERS for m in mutants_of(saver) if any(w in str(m) for w in words)]
     tried: Counter[tuple[str, str]] = Counter()
     right: Counter[tuple[str, str]] = Counter()
-    for mutant in mutants:
-        harm = harm_of(mutant.source)
+    # Much of a run is the survey, which uses one core.
+    pool = ProcessPoolExecutor(len(os.sched_getaffinity(0)))
+    for mutant, (harm, answer, printed) in zip(mutants, pool.map(_trial, mutants), strict=True):
         expected = "unsafe" if harm else "safe"
-        with tempfile.TemporaryDirectory() as folder:
-            answer, printed = crash(mutant, Path(folder))
         tried[mutant.kind, expected] += 1
         right[mutant.kind, expected] += answer == expected
         print(f"{mutant} ({f'fails under {harm}' if harm else 'harmless'}): {answer}", flush=True)

@@ -81,14 +81,13 @@ def test_a_rank_that_dies_ends_the_run_with_a_clear_error(tmp_path):
 
 
 def test_ranks_on_this_host_time_a_background_save(tmp_path):
-    arguments = ["--ranks", 3, "--rounds", 1, "--strategy", "durable+async", "--fault", "power-cut"]
-    # The model's verdict does not depend on whether this machine's filesystem has a journal.
-    done = durabench("run", *SMALL, *arguments, "--engine", "model", cwd=tmp_path, surveyed=False)
+    arguments = ["--ranks", 3, "--rounds", 1, "--strategy", "durable+async", "--fault", "kill"]
+    done = durabench("run", *SMALL, *arguments, cwd=tmp_path, surveyed=False)
     assert done.returncode == 3, done.stderr
     (timing,) = records(tmp_path / "out.jsonl", Timing)
     assert (timing.ranks, timing.size_bytes) == (3, 2 * MIB)
     assert timing.stall_s < timing.ack_s
-    assert verdict(tmp_path / "out.jsonl", "durable+async", "power-cut") == "intact"
+    assert verdict(tmp_path / "out.jsonl", "durable+async", "kill") == "intact"
 
 
 def test_killing_one_rank_catches_a_commit_that_waits_for_no_one(tmp_path):

@@ -148,18 +148,20 @@ def test_an_interrupted_state_has_no_verdict_and_earlier_ones_stand(
 
 
 @pytest.mark.parametrize(
-    "engine", [ENGINES[EngineName.LIVE], ENGINES[EngineName.MODEL]], ids=["live", "model"]
+    ("engine", "fault"),
+    [(ENGINES[EngineName.LIVE], Fault.KILL), (ENGINES[EngineName.MODEL], Fault.POWER_CUT)],
+    ids=["live", "model"],
 )
-def test_an_interrupted_optional_state_may_be_a_hang_and_so_is_no_pass(engine, storage):
+def test_an_interrupted_optional_state_may_be_a_hang_and_so_is_no_pass(engine, fault, storage):
     def judge(directory, output):
-        if next(judged) == whole.required_total:
+        if shown[-1] >= whole.required_total:
             raise OutOfTime
         return Judgement(Verdict.INTACT)
 
-    subject, judged = small(SAFE), itertools.count()
-    (whole,) = trials(searched(engine, Fault.KILL, subject, storage))
-    subject.judge = judge
-    found = searched(engine, Fault.KILL, subject, storage)
+    subject, shown = small(SAFE), []
+    (whole,) = trials(searched(engine, fault, subject, storage))
+    subject.judge, subject.one_lane = judge, True
+    found = searched(engine, fault, subject, storage, progress=lambda tried, _: shown.append(tried))
     assert trials(found)[0].required_tried == whole.required_total
     assert "may have hung" in found[-1].detail
     assert level(found, storage) is Level.UNKNOWN

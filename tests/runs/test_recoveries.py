@@ -62,6 +62,8 @@ class Probed:
         ("ConstructorWritesSettings", POWER_CUT, Verdict.STUCK),
         ("DropsTornSettings", KILL, Verdict.INTACT),
         ("RaisesWhenEmpty", POWER_CUT, Verdict.INTACT),
+        ("Database", IO_ERROR, Verdict.INTACT),
+        ("DatabaseWithoutLastFlush", IO_ERROR, Verdict.LOST),
         long("WritesSettingsInPlace", IO_ERROR, Verdict.STUCK),
         long("ConstructorWritesSettings", KILL, Verdict.STUCK),
         long("HalfMakesItsFolders", KILL, Verdict.STUCK),

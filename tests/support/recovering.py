@@ -282,10 +282,12 @@ class ReusesALinkedName(Replaces):
 class Database(Replaces):
     """Correct: sqlite rolls its journal back when it loads."""
 
+    synchronous = "extra"
+
     @contextlib.contextmanager
     def transaction(self):
         with contextlib.closing(sqlite3.connect(self.directory / "model.db")) as database, database:
-            database.execute("pragma synchronous=extra")
+            database.execute(f"pragma synchronous={self.synchronous}")
             database.execute("create table if not exists saved (id primary key, data)")
             yield database
 
@@ -297,6 +299,12 @@ class Database(Replaces):
         with self.transaction() as database:
             rows = database.execute("select data from saved").fetchall()
         return opened(rows[0][0]) if rows else None
+
+
+class DatabaseWithoutLastFlush(Database):
+    """It hides a failed flush of the directory before a commit, and makes none after it."""
+
+    synchronous = "full"
 
 
 class ThreadedShards(Replaces):

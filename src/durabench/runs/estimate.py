@@ -66,8 +66,10 @@ def measured_pace(
     share = trial.saves / control.saves
     # Where the kernel cannot pause calls, none were counted.
     assumed = assumed_pace(trial.saves, trial.bank.size_bytes)
+    # The control run pauses every write, which few crash states do. The judge makes one save unpaused.
+    writing_s = min(times.making_s - fewer_s, trial.saves * times.judging_s)
     return Pace(
-        writing_s=times.making_s - fewer_s + (trial.saves + 2) * larger_s,
+        writing_s=writing_s + (trial.saves + 2) * larger_s,
         judging_s=times.judging_s + _PASSES_TO_JUDGE * larger_s,
         writes=share * writes or assumed.writes,
         other_calls=share * other_calls or assumed.other_calls,

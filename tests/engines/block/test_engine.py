@@ -333,9 +333,9 @@ def test_a_bad_mount_option_is_bad_input(tmp_path, text, reason):
     check_options(parse_filesystem("ext4:data=writeback,noatime"), tmp_path)
 
 
-def test_without_root_it_is_untested(tmp_path):
+def test_without_root_it_is_untested(open_path):
     def as_nobody():
-        cuts = planned_cuts(small(), "ext4", tmp_path)
+        cuts = planned_cuts(small(), "ext4", open_path)
         os.setuid(65534)
         return found_by(cuts)
 

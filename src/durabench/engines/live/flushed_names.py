@@ -2,7 +2,8 @@
 
 The names that were changed since the directory's last good flush are *lost*. A second flush does not
 bring them back, just as it does not bring back a file's data: they must be changed again. But a save
-that raises has done all that it can, so after one any good flush of the directory will do.
+that raises has done all that it can, so after one any good flush of the directory will do. It also will
+for a file that was still empty, and has since been written and flushed, as a new SQLite database is.
 
 Names from earlier saves count as durable: whether they really are is for a power cut to find out.
 """
@@ -28,6 +29,10 @@ class NameChange:
     earlier: Path | None
     deletes: bool = False
     lost: bool = False
+    #: It is the name of a new file, which was still empty when the flush failed.
+    was_empty: bool = False
+    #: No flush has failed for it, and the file itself has been flushed since the directory's was left out.
+    flushed_itself: bool = False
 
     @property
     def names(self) -> set[Path]:
@@ -56,6 +61,7 @@ class FlushedNames:
             if call.flushes_everything:
                 self._flushed(None)
             elif call.action == "flush":
+                self._renew(path)
                 self._flushed(path)
             elif call.action == "rename":
                 self._rename(call.places[0], path, call.exchanges)
@@ -70,9 +76,11 @@ class FlushedNames:
         self._enter(save)
         if call.action in ("flush", "read") and call.places[0].is_dir():
             self._unflushed = call.places[0]
-        if call.action == "flush":
-            for change in self._changes:
-                change.lost |= call.flushes_everything or change.path.parent == call.places[0]
+        for change in self._changes:
+            if call.flushes_everything or change.path.parent == call.places[0]:
+                is_new = not (change.source or change.earlier)
+                change.lost |= call.action == "flush"
+                change.was_empty = is_new and _size_of(change.path) == 0
 
     def end_save(self, raised: bool) -> None:
         """Note that the save in which the error struck, or a later one, has ended."""
@@ -90,15 +98,23 @@ class FlushedNames:
             if change.names & lost_names or change.path.parent == self._unflushed
         ]
         # A flush that was only left out destroys nothing. It is held against a saver only if it
-        # was to keep a new name, which spares SQLite: that skips the flush after a deletion.
+        # was to keep a name that leads to data. That spares SQLite, which goes on without the flush
+        # after a deletion, and before it has written to a new database.
         last_changes = {change.path: change for change in undone}.values()
-        keeps_a_name = any(not change.deletes for change in last_changes)
+        keeps_a_name = any(not (c.deletes or c.flushed_itself) for c in last_changes)
         return undone if keeps_a_name or any(change.lost for change in undone) else []
 
     def _enter(self, save: int) -> None:
         if save != self._save:
             self._save = save
             self._settle(None)
+
+    def _renew(self, path: Path) -> None:
+        """Let the next good flush of its directory keep the name of a file that has its first data."""
+        for change in self._changes:
+            if change.path == path and change.was_empty and _size_of(path):
+                change.flushed_itself = not change.lost
+                change.lost = change.was_empty = False
 
     def _flushed(self, directory: Path | None) -> None:
         if self._raised:
@@ -190,6 +206,13 @@ def _moved(folder: Path, moves: dict[Path, Path]) -> Path:
         if folder.is_relative_to(old):
             return new / folder.relative_to(old)
     return folder
+
+
+def _size_of(path: Path) -> int | None:
+    """Return the size of a file, or ``None`` for anything else."""
+    with unless_gone():
+        return path.stat().st_size if path.is_file() else None
+    return None
 
 
 def _is_folder(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """What a failed flush of a directory takes from a program, whose saves cannot be told apart.
 
 A class is held only to the names that it changed in the failed save. A program is held to all that no
-flush has covered, with two exceptions that spare a database such as SQLite.
+flush has covered, with one exception that spares a database such as SQLite.
 """
 
 import os
@@ -20,16 +20,8 @@ class ProgramNames(FlushedNames):
         with unless_gone():
             if call.action == "open" and not os.path.lexists(path):
                 self._forget_deletion(path)
-            elif call.action == "flush" and path.is_file():
-                self._renew(path)
         super().before(call, save)
 
     def _forget_deletion(self, path: Path) -> None:
         """Count a deletion as an earlier save's once its name is used for a new file, as a journal's is."""
         self._changes = [c for c in self._changes if c.lost or not (c.deletes and c.path == path)]
-
-    def _renew(self, path: Path) -> None:
-        """Let the next good flush of its directory keep the name of a new file that is being flushed."""
-        for change in self._changes:
-            if change.path == path and not (change.source or change.earlier):
-                change.lost = False
