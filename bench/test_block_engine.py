@@ -24,7 +24,6 @@ pytestmark = pytest.mark.targets
 
 EXT4 = parse_filesystem("ext4")
 SIZE_BYTES = 4 * MIB
-LEAST_RATIO = 0.25
 
 
 class NeverTheSame(StrategySubject):
@@ -82,9 +81,11 @@ def on_one_core():
 
 
 @pytest.mark.parametrize(
-    "saving", [StrategySubject, NeverTheSame], ids=["as-shipped", "loader-on-every-state"]
+    ("saving", "least_ratio"),
+    [(StrategySubject, 1.0), (NeverTheSame, 0.25)],
+    ids=["as-shipped", "loader-on-every-state"],
 )
-def test_states_judged_per_second(benchmark, durabench_dirs, saving):
+def test_states_judged_per_second(benchmark, durabench_dirs, saving, least_ratio):
     try:
         check_available(EXT4)
     except UntestableError as error:
@@ -104,4 +105,4 @@ def test_states_judged_per_second(benchmark, durabench_dirs, saving):
     benchmark.extra_info.update(one_core_states_per_s=alone, one_core_ratio=alone / bare)
     print(f"{alone:.1f} states/s on one core, ratio {alone / bare:.2f}")
     print(f"{floor:.1f} mounts/s by system calls alone, with no command started")
-    assert judged / bare >= LEAST_RATIO
+    assert judged / bare >= least_ratio
