@@ -81,9 +81,25 @@ def test_the_same_calls_in_another_order_are_crashed_where_they_first_come(tmp_p
     assert survey.crashed(Fault.POWER_CUT) is Verdict.ROLLED_BACK
 
 
-def test_a_masked_name_does_not_hide_that_the_newest_file_is_deleted_first(tmp_path):
-    survey = Surveyed(tmp_path, savers.PrunesFirstInTextOrder, LONG, saves=13, checked=0)
+@pytest.mark.parametrize("saver", [savers.PrunesFirstInTextOrder, savers.RecyclesInTextOrder])
+def test_a_masked_name_does_not_hide_that_the_newest_file_goes_first(tmp_path, saver):
+    survey = Surveyed(tmp_path, saver, LONG, saves=13, checked=0)
     assert [scenario.subject.script.focus for scenario in survey.scenarios()] == [{11, 12}]
+    assert survey.crashed(Fault.KILL) is Verdict.ROLLED_BACK
+
+
+def test_the_usual_calls_from_other_lines_are_crashed(tmp_path):
+    survey = Surveyed(tmp_path, savers.IgnoresErrorsAtStepFive, LONG, saves=7, checked=0)
+    assert [scenario.subject.script.focus for scenario in survey.scenarios()] == [{5, 6}]
+    assert survey.crashed(Fault.IO_ERROR) is Verdict.ROLLED_BACK
+
+
+@pytest.mark.parametrize(
+    ("saver", "expected"),
+    [(savers.TwoSlotsInOneFile, Verdict.ROLLED_BACK), (savers.Numbered, Verdict.INTACT)],
+)
+def test_a_repeated_step_is_crashed_even_if_it_makes_the_usual_calls(tmp_path, saver, expected):
+    assert Surveyed(tmp_path, saver, TWICE, 4, checked=0).crashed(Fault.KILL) is expected
 
 
 def test_a_loss_counts_even_if_the_next_save_hides_it(tmp_path):

@@ -1,5 +1,6 @@
 """Savers whose bugs show only in what a long job does, each beside a correct saver of its kind."""
 
+import contextlib
 import faulthandler
 import fcntl
 import hashlib
@@ -107,6 +108,57 @@ class PrunesFirstInTextOrder(Numbered):
         for path in sorted(self.files())[:-1]:
             path.unlink()
         replace(state, self.directory / f"{step}.pt")
+
+
+class RecyclesInTextOrder(PrunesFirstInTextOrder):
+    """It reuses its oldest file, and takes step 10 for that one."""
+
+    def save(self, state, step):
+        path = self.directory / f"{step}.pt"
+        if len(found := sorted(self.files())) >= 2:
+            found[0].rename(path.with_suffix(".tmp"))
+        replace(state, path)
+
+
+class TwoSlotsInOneFile:
+    """A step's number chooses its slot, so the second save of a step overwrites its only copy."""
+
+    slot_bytes = 128 << 10
+
+    def __init__(self, directory):
+        self.path = directory / "slots"
+        self.path.touch()
+
+    def save(self, state, step):
+        torch.save((step, state), buffer := io.BytesIO())
+        data = buffer.getvalue().ljust(self.slot_bytes - 20, b"\0")
+        with self.path.open("r+b", buffering=0) as file:
+            file.seek(step % 2 * self.slot_bytes)
+            file.write(bytes(20))
+            file.write(data)
+            file.seek(-self.slot_bytes, os.SEEK_CUR)
+            file.write(hashlib.sha1(data).digest())
+        flush(self.path)
+
+    def load(self):
+        with self.path.open("rb") as file:
+            slots = [file.read(self.slot_bytes) for _ in range(2)]
+        whole = [slot[20:] for slot in slots if hashlib.sha1(slot[20:]).digest() == slot[:20]]
+        # A zip file ends with a record of 22 bytes.
+        found = [torch.load(io.BytesIO(data[: data.rindex(b"PK\5\6") + 22])) for data in whole]
+        return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+class IgnoresErrorsAtStepFive(Numbered):
+    """That save makes the usual calls, but from other lines."""
+
+    def write(self, state, path):
+        if path.stem != "00005":
+            return replace(state, path)
+        put(state, path.with_suffix(".tmp"))
+        with contextlib.suppress(OSError):
+            os.replace(path.with_suffix(".tmp"), path)
+        return flush(path.parent)
 
 
 class WritesLargeFilesInPlace(Numbered):

@@ -17,6 +17,8 @@ _MOST_READINGS = 50
 _MOST_BYTES = GIB
 #: A file's times advance in ticks of up to 10 ms. Coarser times than that are not waited for.
 _PAUSE_S, _MOST_PAUSES = 0.001, 12
+#: Only the newest files are worth a tick each. The times of older ones may be equal.
+_MOST_ORDERED = 16
 
 
 @dataclass(frozen=True)
@@ -122,12 +124,13 @@ class DirectoryCopy:
 
     def _restore_times(self, directory: Path) -> None:
         """Some loaders resume from the file with the latest ``st_mtime``, or the latest ``st_ctime``."""
-        last_ns = 0
-        for name in self.order:
+        last_ns, order = 0, self.order
+        for number, name in enumerate(order):
             path, time_ns = directory / name, self.files[name].time_ns
             for tries in range(_MOST_PAUSES):
                 os.utime(path, ns=(time_ns, time_ns), follow_symlinks=False)
-                if (changed_ns := path.lstat().st_ctime_ns) > last_ns:
+                changed_ns = path.lstat().st_ctime_ns
+                if changed_ns > last_ns or number < len(order) - _MOST_ORDERED:
                     break
                 # From Linux 6.13 on, a time that has just been read advances at once.
                 if tries:

@@ -96,8 +96,10 @@ def written_after_flush(crash: CrashEvidence) -> Cause | None:
         CauseKind.WRITES_AFTER_FLUSH,
         paths,
         f"{crash.damaged_files[paths[0]].first_path} is fsynced before all its data is written, as "
-        f"when a buffer empties only on close. So {named(paths)} can come back empty or damaged.",
-        "Call flush() on the file (fflush in C) before fsync, and write nothing to it afterwards.",
+        "when a buffer empties only on close, or a store to a mapping comes late. "
+        f"So {named(paths)} can come back empty or damaged.",
+        "Call flush() on the file (fflush in C) before fsync, and write nothing to it afterwards, "
+        "even through a mapping.",
     )
 
 

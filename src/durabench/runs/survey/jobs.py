@@ -44,6 +44,8 @@ class Job:
     ordinary: bool = False
     #: A smaller bank may take the same path, and is quicker to crash.
     shrinkable: bool = False
+    #: The index of a save that is crashed even if it makes the usual calls.
+    always_crashed: int | None = None
 
 
 def control_bank(bank: BankSpec) -> BankSpec:
@@ -97,7 +99,14 @@ def _long_jobs(candidate: StrategyCandidate) -> list[Job]:
             checked=_LONG_STEPS,
             finds_leaks=True,
         ),
-        Job("in a job that saves each step twice", small, _of(twice), checked=2 * (slots + 1)),
+        Job(
+            "in a job that saves each step twice",
+            small,
+            _of(twice),
+            checked=2 * (slots + 1),
+            # The usual calls can overwrite the only copy of a step, if its place goes by its number.
+            always_crashed=1,
+        ),
         Job("in a job that saves what it loaded", medium, _of([0, 1], loaded=True), checked=1),
         # That save may take the mapped file's name away, which hides what later steps would do to it.
         Job(

@@ -167,8 +167,11 @@ class Survey:
             known |= patterns.features(save, threaded, other.job.bank.size_bytes)
         novel = {}
         for index, features in enumerate(_features(surveyed, patterns, threaded)):
+            save, new = surveyed.saves[index], features - known
+            if index == surveyed.job.always_crashed and not save.refused:
+                new = features
             # A save that makes no call leaves nothing to crash.
-            if surveyed.saves[index].calls and (new := features - known):
+            if save.calls and new:
                 novel[index] = new
                 known |= features
         return novel

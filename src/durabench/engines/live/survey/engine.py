@@ -7,9 +7,7 @@ directory as the writer left it.
 """
 
 import math
-import os
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -28,14 +26,11 @@ from durabench.subjects.directory_copy import DirectoryCopy
 from durabench.subjects.judge import CrashState
 from durabench.subjects.subject import Progress, Subject
 from durabench.subjects.surveyed import SurveyedSubject
-from durabench.system.file_clock import wait_for_next_file_time
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.selection import Selection
 
 #: The copies of one job may take this much memory.
 MOST_COPIED_BYTES = 256 * MIB
-#: Files of only the last few times are put in order, since each takes a tick of the clock.
-_ORDERED_TIMES = 2
 
 
 class _Moment(NamedTuple):
@@ -88,7 +83,7 @@ class _Watch:
     def _reset(self) -> None:
         self._saves: list[ObservedSave] = []
         self._moments: dict[int, _Moment] = {}
-        #: What was held when the last save ended, and the paths that were the last to be added.
+        #: What was held when the last save ended, and the paths that were the last to be added or changed.
         self._usage = Usage()
         self._newest: frozenset[str] = frozenset()
         self._copied_bytes = 0
@@ -121,7 +116,9 @@ class _Watch:
                 len(run.passed) > engine.most_calls or usage.size_bytes > engine.most_bytes
             )
             engine.show(number, self._subject.steps, "saves")
-        self._newest = frozenset(usage.files.keys() - self._usage.files.keys()) or self._newest
+        changed = self._save(number).changed_paths & usage.files.keys() if number else set()
+        added = usage.files.keys() - self._usage.files.keys()
+        self._newest = frozenset(added | changed) or self._newest
         self._usage = usage
         if engine.checked and number <= engine.checked:
             self._moments[number] = self._moment(run)
@@ -190,18 +187,7 @@ def _end_timeline(run: Attempt, progress: Progress) -> None:
 
 
 def _put_back(copy: DirectoryCopy, directory: Path) -> None:
-    """Make the directory hold the copy alone.
-
-    Some loaders take the file with the latest ctime, which cannot be set. So the newest files are
-    touched last, a tick of the clock apart.
-    """
+    """Make the directory hold the copy alone."""
     remove_tree(directory)
     directory.mkdir()
     copy.restore(directory)
-    by_age = sorted(copy.files.items(), key=lambda item: item[1].time_ns)
-    times_ns = sorted({file.time_ns for _, file in by_age})
-    for time_ns in times_ns[1:][-_ORDERED_TIMES:]:
-        wait_for_next_file_time()
-        for name in (name for name, file in by_age if file.time_ns == time_ns):
-            with suppress(OSError):
-                os.utime(directory / name, ns=(time_ns, time_ns), follow_symlinks=False)

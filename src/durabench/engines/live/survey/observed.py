@@ -14,6 +14,8 @@ from durabench.records.schema import Action
 
 #: These flags of an open decide what a crash can do to the file.
 _TELLING_FLAGS = os.O_TRUNC | os.O_APPEND | os.O_SYNC | getattr(os, "O_DIRECT", 0)
+#: These calls leave a file and its name as they are.
+HARMLESS_ACTIONS = ("flush", "close")
 _DELETED = " (deleted)"
 
 
@@ -29,6 +31,8 @@ class ObservedCall:
     existed: bool = False
     rank: int | None = None
     thread_id: int = 0
+    #: The file and line of the user's code that made it, if those are known.
+    line: tuple[str, int] | None = None
 
     @classmethod
     def of(cls, paused: PausedCall) -> "ObservedCall":
@@ -38,9 +42,9 @@ class ObservedCall:
         if flags is not None:
             variant = notification.arguments[flags] & _TELLING_FLAGS
         existed = call.action in ("open", "rename", "link") and os.path.lexists(call.places[-1])
-        return cls(
-            call.action, call.paths, variant, existed, paused.id.rank, notification.thread_id
-        )
+        line = (paused.source.file, paused.source.line) if paused.source else None
+        rank, thread_id = paused.id.rank, notification.thread_id
+        return cls(call.action, call.paths, variant, existed, rank, thread_id, line)
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class ObservedSave:
     #: It is ``None`` until the save has ended.
     usage: Usage | None = None
     refused: bool = False
-    #: The paths that the save before it added, which hold the newest checkpoint.
+    #: The paths that the save before it added or changed, which hold the newest checkpoint.
     newest: frozenset[str] = frozenset()
 
     def add(self, call: ObservedCall, size_bytes: int | None) -> None:
@@ -97,9 +101,14 @@ class ObservedSave:
                 return
         self.calls.append(call)
 
+    @property
+    def changed_paths(self) -> set[str]:
+        return {call.paths[-1] for call in self.calls if call.action not in HARMLESS_ACTIONS}
+
     def without_writes(self) -> "ObservedSave":
         """Return the save as a job that sees no writes would have noted it."""
-        return ObservedSave([call for call in self.calls if call.action != "write"])
+        calls = [call for call in self.calls if call.action != "write"]
+        return ObservedSave(calls, newest=self.newest)
 
 
 def _sizes(directory: Path) -> dict[str, int]:

@@ -3,19 +3,21 @@
 A save is reduced to a set of *features*, and it is *novel* if it has one that no earlier save had:
 
 - its *outline*, which says what happened to each kind of file, following it through renames;
-- each *succession*, which is a pair of calls that came one after the other on one rank.
+- each *succession*, which is a pair of calls that came one after the other on one rank;
+- each way in which it changes a file of the newest checkpoint;
+- each line of the user's code from which it makes a call.
 
-Neither depends on how many like files or writes there were. Names are masked first, so that step
+None of these depends on how many like files or writes there were. Names are masked first, so that step
 numbers, hashes and random names make no difference.
 """
 
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from durabench.engines.live.survey.observed import ObservedCall, ObservedSave
+from durabench.engines.live.survey.observed import HARMLESS_ACTIONS, ObservedCall, ObservedSave
 
 _WORD = re.compile(r"\w+")
 _DIGITS = re.compile(r"[0-9]+")
@@ -81,8 +83,22 @@ class Patterns:
         for call in save.calls:
             by_rank[call.rank].append(self._token(call))
         successions = (pair for tokens in by_rank.values() for pair in _successions(tokens))
-        outline = frozenset(histories - apart), partial, _harms_newest_early(save)
-        return Features(frozenset({outline, *apart}), frozenset(successions))
+        outline = frozenset(histories - apart), partial
+        lines = {call.line for call in save.calls if call.line}
+        outlines = {outline, *apart, *self._changes_to_newest(save), *lines}
+        return Features(frozenset(outlines), frozenset(successions))
+
+    def _changes_to_newest(self, save: ObservedSave) -> Iterator[Hashable]:
+        """Yield each call that changes a file of the newest checkpoint, and whether writes follow it.
+
+        With its name masked, that file looks like an old one, which may safely be deleted or reused.
+        """
+        writes_follow = False
+        for call in reversed(save.calls):
+            newest = tuple(path in save.newest for path in call.paths)
+            if any(newest) and call.action not in HARMLESS_ACTIONS:
+                yield self._token(call), newest, writes_follow and call.action != "write"
+            writes_follow |= call.action == "write"
 
     def _histories(self, calls: Sequence[ObservedCall]) -> set[frozenset[tuple[_Token, _Token]]]:
         """Return the successions of the calls on each file."""
@@ -130,19 +146,6 @@ def _successions(tokens: Iterable[_Token]) -> Iterable[tuple[_Token, _Token]]:
         else:
             ordered += group
     return itertools.pairwise([*ordered, _EDGE])
-
-
-def _harms_newest_early(save: ObservedSave) -> bool:
-    """Return whether it deletes a file of the newest checkpoint while it still has writes to make.
-
-    With its name masked, that file looks like an old one, which may safely go first.
-    """
-    deleted = False
-    for call in save.calls:
-        if deleted and call.action == "write":
-            return True
-        deleted |= call.action == "delete" and call.paths[0] in save.newest
-    return False
 
 
 def _only_deletes(history: Iterable[tuple[_Token, _Token]]) -> bool:
