@@ -26,6 +26,9 @@ JOBS = {
     "": lambda spec: StrategySubject(spec, BANK, script=Script((Save(1),), goes_on=True)),
     "while loading": lambda spec: FailedLoad(spec, BANK, 1),
     "in the first save": lambda spec: FirstSave(spec, BANK),
+    "with loaded tensors": lambda spec: StrategySubject(
+        spec, BANK, script=Script((Save(0),), loaded=True)
+    ),
     "in a restart": lambda spec: StartingJob(spec, BANK, 1),
 }
 
@@ -72,6 +75,10 @@ JOB_REPAIRS = [
     JobRepair(
         *(CauseKind.DELETES_NEEDED_FILE, Fault.NONE),
         *(savers.PrunesItsBase, savers.KeepsItsBase, "deleted base, which load still needs"),
+    ),
+    JobRepair(
+        *(CauseKind.TRUNCATES_MAPPED_FILE, Fault.NONE, savers.OverwritesWhatItMaps),
+        *(savers.ReplacesWhatItMaps, "truncated model.pt", "with loaded tensors"),
     ),
     JobRepair(
         *(CauseKind.PREFERS_HIGHEST_STEP, Fault.STALE),

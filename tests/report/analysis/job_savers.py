@@ -1,5 +1,6 @@
 """Savers whose mistakes show only after an error, in a scenario or under a named fault, each mended."""
 
+import faulthandler
 import hashlib
 import io
 import os
@@ -39,6 +40,18 @@ class Plain:
 
     def load(self):
         return torch.load(io.BytesIO(self.path.read_bytes())) if self.path.exists() else None
+
+
+class ReplacesWhatItMaps(Plain):
+    def load(self):
+        return torch.load(self.path, mmap=True)
+
+
+class OverwritesWhatItMaps(ReplacesWhatItMaps):
+    def save(self, state, step):
+        faulthandler.disable()  # pytest would print the SIGBUS that is to come.
+        with self.path.open("wb") as file:
+            file.write(as_bytes(state))
 
 
 class StaysBusy(Plain):

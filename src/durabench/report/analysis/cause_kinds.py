@@ -12,6 +12,7 @@ class CauseKind(Enum):
     CHANGES_VALUES = auto()
     SORTS_AS_TEXT = auto()
     DELETES_NEEDED_FILE = auto()
+    TRUNCATES_MAPPED_FILE = auto()
     HIDES_ERROR = auto()
     HIDES_ERROR_IN_LOAD = auto()
     NOT_RESET_AFTER_ERROR = auto()

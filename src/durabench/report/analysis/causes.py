@@ -43,6 +43,7 @@ def likely_cause(
             _changed_values(outcome)
             or _sorted_as_text(outcome, events)
             or job_causes.deleted_while_needed(outcome, events)
+            or job_causes.truncated_while_mapped(outcome, events)
         )
     if outcome.fault in NAMED_FAULTS:
         if outcome.reason is Reason.WRITER_FAILED:

@@ -18,6 +18,8 @@ _CLEAN_UP = (
     "Undo in a `finally` block all that a save sets up, such as flags, locks and temporary files. "
     "Note what has been saved only once it is durable."
 )
+#: Reading a mapping past the end of its file gives this signal.
+_BUS_ERROR = "(Bus error)"
 _WRITES_IN_PLACE = (
     CauseKind.COPIES_INTO_PLACE,
     CauseKind.COPIES_INSTEAD_OF_RENAMING,
@@ -129,3 +131,20 @@ def deleted_while_needed(outcome: Outcome, events: Sequence[Event]) -> Cause | N
                 call=event,
             )
     return None
+
+
+def truncated_while_mapped(outcome: Outcome, events: Sequence[Event]) -> Cause | None:
+    """Explain a writer that died of SIGBUS with no fault, by the last file that it opened or resized."""
+    if outcome.reason is not Reason.WRITER_FAILED or _BUS_ERROR not in outcome.detail:
+        return None
+    call = next((e for e in reversed(events) if e.action in ("open", "resize") and e.paths), None)
+    if call is None:
+        return None
+    return Cause(
+        CauseKind.TRUNCATES_MAPPED_FILE,
+        (call.paths[0],),
+        f"The save truncated {call.paths[0]} while memory still mapped it, as the tensors of a load "
+        "with mmap do.",
+        "Write each checkpoint to a new file and rename it into place, or have load copy its tensors.",
+        call=call,
+    )
