@@ -10,7 +10,7 @@ MUTANTS = {str(mutant): mutant for saver in SAVERS for mutant in mutants_of(save
 HARMFUL = {
     "one_file: misdirect 2. flush at directory": Harm.POWER_CUT,
     "pointer: move 9. delete to place 1": Harm.KILL,
-    "pointer: swallow 4. flush": Harm.IO_ERROR,
+    "cautious: move 5. flush to place 1": Harm.IO_ERROR,
 }
 HARMLESS = ["cautious: swallow 7. flush"]
 

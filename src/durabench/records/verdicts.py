@@ -66,6 +66,8 @@ class Reason(StrEnum):
 
     #: A call was made to fail, and the writer acknowledged the step all the same.
     HID_ERROR = "hid-error"
+    #: The power was cut in the save after one whose flush of a directory had failed.
+    CUT_AFTER_ERROR = "cut-after-error"
     #: The writer raised, died or hung when it should not have.
     WRITER_FAILED = "writer-failed"
     #: The loader returned the right tensors with wrong values in them.

@@ -92,6 +92,8 @@ def weighed(checked: Judgement, state: CrashState) -> Judgement:
         case Reason.FAULT_MISSED if intact:
             # Surviving a fault that never struck is no evidence.
             return replace(noted, verdict=Verdict.UNTESTED, detail=state.trouble)
-        case Reason.WRITER_FAILED | Reason.HID_ERROR if checked.verdict.unsafe:
+        case Reason.WRITER_FAILED | Reason.HID_ERROR | Reason.CUT_AFTER_ERROR if (
+            checked.verdict.unsafe
+        ):
             return noted
     return checked

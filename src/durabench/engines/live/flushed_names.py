@@ -33,6 +33,8 @@ class NameChange:
     was_empty: bool = False
     #: No flush has failed for it, and the file itself has been flushed since the directory's was left out.
     flushed_itself: bool = False
+    #: A later save made it, and it took the name from a file, of which there is no copy.
+    for_good: bool = False
 
     @property
     def names(self) -> set[Path]:
@@ -47,6 +49,8 @@ class FlushedNames:
         self._copies = copies
         self._numbers = itertools.count()
         self._changes: list[NameChange] = []
+        #: The lost changes that a good flush has covered since their save raised.
+        self._mended: list[NameChange] = []
         self._save = 0
         #: The directory that could not be flushed in this save, until a later flush of it succeeds.
         self._unflushed: Path | None = None
@@ -104,6 +108,19 @@ class FlushedNames:
         keeps_a_name = any(not (c.deletes or c.flushed_itself) for c in last_changes)
         return undone if keeps_a_name or any(change.lost for change in undone) else []
 
+    def lost_in_a_power_cut(self) -> list[NameChange]:
+        """Return what a cut would undo now, if a later save has deleted while names are still lost.
+
+        That save may have counted on the failed one's checkpoint. Its deletions are kept. A second
+        flush is not enough to delete on, so it counts only once the save's own names are durable.
+        """
+        later = [change for change in self._changes if not change.lost]
+        mended = [] if all(change.deletes for change in later) else self._mended
+        any_lost = mended or len(later) < len(self._changes)
+        if not (any_lost and any(change.deletes for change in later)):
+            return []
+        return [replace(change) for change in (*mended, *self._changes) if not change.for_good]
+
     def _enter(self, save: int) -> None:
         if save != self._save:
             self._save = save
@@ -119,7 +136,9 @@ class FlushedNames:
     def _flushed(self, directory: Path | None) -> None:
         if self._raised:
             for change in self._changes:
-                change.lost &= directory not in (None, change.path.parent)
+                if change.lost and directory in (None, change.path.parent):
+                    change.lost = False
+                    self._mended.append(replace(change))
         self._settle(directory)
 
     def _settle(self, directory: Path | None) -> None:
@@ -151,16 +170,18 @@ class FlushedNames:
     def _add(self, path: Path, source: Path | None = None, deletes: bool = False) -> None:
         if not path.parent.is_relative_to(self._directory):
             return
+        self._mended = [change for change in self._mended if change.path != path]
         earlier = None
-        # A later save's changes are never undone. They can only make up for lost ones.
-        if os.path.lexists(path) and not self._save_ended:
+        # What a later save replaces or deletes is never brought back.
+        for_good = self._save_ended and (deletes or os.path.lexists(path))
+        if os.path.lexists(path) and not for_good:
             earlier = self._copies / str(next(self._numbers))
             if not _copy(path, earlier):
                 return
-        self._changes.append(NameChange(path, source, earlier, deletes))
+        self._changes.append(NameChange(path, source, earlier, deletes, for_good=for_good))
 
     def _follow(self, moves: dict[Path, Path]) -> None:
-        _follow(self._changes, moves)
+        _follow([*self._mended, *self._changes], moves)
         if self._unflushed:
             self._unflushed = _moved(self._unflushed, moves)
 

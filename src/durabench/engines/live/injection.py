@@ -25,7 +25,7 @@ from durabench.system.syscalls.calls import FileCall
 
 @dataclass(frozen=True)
 class Stop:
-    """The state of a run at the end of a save."""
+    """The state of a run at the end of a save, or at a power cut in the save after a failed one."""
 
     #: It is ``None`` if no snapshots are taken. The state then exists only in the run's directory.
     snapshot: DirectoryCopy | None
@@ -148,10 +148,29 @@ class Injection:
 
     def _allow(self, run: Attempt, paused: PausedCall) -> None:
         if self._names and paused.save >= self._error.case.at.save:
+            self._stop_for_a_power_cut(run, paused, self._names)
             self._names.before(paused.call, paused.save)
         if self._flushed and not self._stops_made:
             self._flushed.before(paused.call)
         run.release(paused)
+
+    def _stop_for_a_power_cut(self, run: Attempt, paused: PausedCall, names: FlushedNames) -> None:
+        """Make a stop before the flush that would mend what a failed save has left unflushed."""
+        call = paused.call
+        if not (self._stops and call.action == "flush" and call.places[0].is_dir()):
+            return
+        if (
+            self._raised(run)
+            and not self._acked_since(run)
+            and (lost := names.lost_in_a_power_cut())
+        ):
+            snapshot = DirectoryCopy.of(run.directory, self._stops[-1].snapshot)
+            point = f"{run.point}; the job then went on, and lost power before {paused}"
+            trouble = "the next save deleted files while the failed one's names were not durable"
+            output, passed = bytes(run.writer.output), len(run.passed)
+            self._stops.append(
+                Stop(snapshot, lost, output, point, passed, Reason.CUT_AFTER_ERROR, trouble)
+            )
 
     def _damage(self, paused: PausedCall) -> None:
         if self._flushed and paused.call.action in ("flush", "close"):

@@ -56,6 +56,8 @@ def likely_cause(
         return job_causes.error_in_load(outcome, events)
     if outcome.reason is Reason.HID_ERROR:
         return job_causes.hidden_error(outcome, events)
+    if outcome.reason is Reason.CUT_AFTER_ERROR:
+        return job_causes.counted_on_failed_save(outcome, events)
     if cause := job_causes.after_failed_save(outcome, events):
         return cause
     target = target or Target(name="", filesystem=outcome.filesystem)

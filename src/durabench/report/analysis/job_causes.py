@@ -69,6 +69,17 @@ def hidden_error(outcome: Outcome, events: Sequence[Event]) -> Cause:
     )
 
 
+def counted_on_failed_save(outcome: Outcome, events: Sequence[Event]) -> Cause:
+    return Cause(
+        CauseKind.DELETES_EARLY,
+        (),
+        "The failed save left a checkpoint whose name was not durable. The next save counted it, and "
+        "deleted the last durable one.",
+        "Delete old checkpoints only after this save's own fsync of the directory has succeeded.",
+        call=failed_call(outcome, events),
+    )
+
+
 def after_failed_save(outcome: Outcome, events: Sequence[Event]) -> Cause | None:
     """Explain a loss that came only once the job had gone on from the save with the failed call."""
     call = failed_call(outcome, events)
