@@ -22,7 +22,7 @@ run: set-up-run
 	$(BIN)/durabench run $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-long: set-up-test
 	$(BIN)/pytest -m long --timeout 1800

@@ -162,6 +162,7 @@ def test_a_run_that_stops_before_any_timing_replaces_the_earlier_runs_files(pyth
     assert_stopped_early(tmp_path, "failed")
 
 
+@pytest.mark.long
 def test_a_cancelled_run_is_neither_complete_nor_green(python, tmp_path):
     process = start(python, tmp_path, ["rename", "savers:WaitsWhenLarge", "durable"])
     while process.poll() is None and not (tmp_path / "waiting").exists():

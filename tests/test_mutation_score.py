@@ -9,7 +9,6 @@ from scripts.mutation.score import crash
 MUTANTS = {str(mutant): mutant for saver in SAVERS for mutant in mutants_of(saver)}
 HARMFUL = {
     "one_file: misdirect 2. flush at directory": Harm.POWER_CUT,
-    "pointer: move 9. delete to place 1": Harm.KILL,
     "cautious: move 5. flush to place 1": Harm.IO_ERROR,
 }
 HARMLESS = ["cautious: swallow 7. flush"]

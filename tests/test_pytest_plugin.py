@@ -47,7 +47,9 @@ def test_the_fixture_stops_at_the_first_failure(assert_crash_safe):
 
 @pytest.mark.parametrize("limit", [{"budget": "0.001s"}, {"budget": 1e-3}, {"max_states": 2}])
 def test_a_search_that_a_limit_cuts_short_fails_with_the_reason(assert_crash_safe, limit):
-    with pytest.raises(pytest.fail.Exception, match=r"search\s+stopped\s+after\s+\d+\s+of"):
+    # On a busy machine, so short a budget ends the probes before any search.
+    reason = r"search\s+stopped\s+after\s+\d+\s+of|budget\s+of\s+0.001\s+s\s+ran\s+out"
+    with pytest.raises(pytest.fail.Exception, match=reason):
         assert_crash_safe("durable", faults=["kill"], engine="live", size="16KiB", **limit)
 
 

@@ -59,6 +59,7 @@ def test_a_kill_after_the_save_returned_is_not_a_power_cut(home):
     assert [o.verdict for o in found if o.point == "after step 2 was acknowledged"] == ["intact"]
 
 
+@pytest.mark.long
 def test_the_trial_is_long_enough_to_rotate(home):
     name = "buggy:KeepsFiveThenDeletesAll"
     _, found = crash(
@@ -74,6 +75,7 @@ def test_the_trial_reaches_a_deletion_that_comes_only_now_and_then(home):
     assert found == (1, {name: "lost"})
 
 
+@pytest.mark.long
 def test_the_first_save_of_all_is_cut_too(home):
     expected = {"buggy:NeverFlushesItsFolder": "lost", "buggy:Sound": "intact"}
     found = crash(home, "power-cut", *expected, flags=["--max-states", "8"], surveyed=True)

@@ -47,7 +47,9 @@ def two_nodes(cwd, directories, *arguments):
         yield nodes
 
 
-@pytest.mark.parametrize("directories", [("shared", "shared"), ("first", "second")])
+@pytest.mark.parametrize(
+    "directories", [("shared", "shared"), pytest.param(("first", "second"), marks=pytest.mark.long)]
+)
 def test_two_torchrun_nodes_give_one_result(tmp_path, directories):
     shared, out = directories[0] == directories[1], tmp_path / "out.jsonl"
     arguments = [*SMALL, "--rounds", "1", "--fault", "kill", *each("--strategy", "durable", "dcp")]
@@ -64,6 +66,7 @@ def test_two_torchrun_nodes_give_one_result(tmp_path, directories):
     assert not any(os.listdir(tmp_path / directory) for directory in directories)
 
 
+@pytest.mark.long
 def test_a_rank_that_dies_ends_the_run_with_a_clear_error(tmp_path):
     out = tmp_path / "out.jsonl"
     arguments = [*SMALL, "--rounds", "500", "--strategy", "rename"]
@@ -111,6 +114,7 @@ def test_killing_one_rank_catches_a_commit_that_waits_for_no_one(tmp_path):
     assert any("different steps" in o.detail for o in outcomes(out, "buggy:NeverCommits", "kill"))
 
 
+@pytest.mark.long
 def test_a_recording_catches_it_even_if_the_committing_rank_is_the_slower(tmp_path):
     expected = {"buggy:CommitsEarlyButSlowly": "lost", "buggy:CommitsAfterAll": "intact"}
     durabench(

@@ -167,6 +167,7 @@ def test_only_a_drive_that_honours_flushes_passes(tmp_path):
     assert verdict(findings(pair, "ext4:barrier=0", tmp_path, states=4)).unsafe
 
 
+@pytest.mark.long
 def test_the_commands_work_under_audit(tmp_path, monkeypatch):
     require()
     monkeypatch.chdir(tmp_path)

@@ -33,6 +33,7 @@ def page(tmp_path):
     return path
 
 
+@pytest.mark.long
 def test_it_marks_a_loss_that_needs_close_to_fail_and_keeps_the_rest_of_the_page(page):
     pytest.importorskip("safetensors", "0.8", reason="Older releases may overwrite in place.")
     done = update(page, "dcp,save-file", "io-error")

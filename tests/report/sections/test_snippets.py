@@ -141,6 +141,7 @@ def test_the_report_shows_the_code_that_each_result_stored(tmp_path):
     assert "dist.barrier" in sharded.source
 
 
+@pytest.mark.long
 def test_the_code_in_a_report_survives_crashes_as_a_users_class(tmp_path):
     name = "rename+fsync+dirsync+async"
     (code,) = code_in_report(result_recommending(tmp_path / "run.jsonl", resolve(name).facts()))
