@@ -5,7 +5,7 @@ a *stop* at the end of each save from the failed one on, where its state is note
 """
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,11 @@ class Stop:
     calls_passed: int
     reason: Reason | None = None
     trouble: str = ""
+
+    @property
+    def digest(self) -> Hashable:
+        """It is equal for stops with the same files. ``None`` is equal to none."""
+        return self.snapshot.digest if self.snapshot and not self.lost_names else None
 
 
 @dataclass(frozen=True)

@@ -130,24 +130,20 @@ class _ErrorSearch:
             at.position + 1,
             stop.reason,
             without_path(stop.trouble, run.directory),
-            _digest(stop),
+            stop.digest,
             captured_at(run.directory, run.passed[: stop.calls_passed], stop.point),
         )
 
     def _has_passed(self, stop: Stop) -> bool:
-        return self._runner.subject.promised(stop.output) in self._passed[_digest(stop)]
+        return self._runner.subject.promised(stop.output) in self._passed[stop.digest]
 
     def _passes(self, stop: Stop, directory: Path) -> bool:
         subject = self._runner.subject
         _put_in_place(stop, directory, restore=True)
         verdict = subject.judge(directory, stop.output).verdict
-        if verdict is Verdict.INTACT and (digest := _digest(stop)) is not None:
+        if verdict is Verdict.INTACT and (digest := stop.digest) is not None:
             self._passed[digest].append(subject.promised(stop.output))
         return verdict is Verdict.INTACT
-
-
-def _digest(stop: Stop) -> Hashable:
-    return stop.snapshot.digest if stop.snapshot and not stop.lost_names else None
 
 
 def _put_in_place(stop: Stop, directory: Path, restore: bool) -> None:

@@ -23,7 +23,7 @@ from durabench.records.verdicts import EngineName, Fault
 from durabench.storage.facts import free_bytes
 from durabench.storage.storage import Storage
 from durabench.subjects.judge import CrashState
-from durabench.subjects.subject import Subject, runs_alone
+from durabench.subjects.subject import Subject
 
 _PLANNERS = {Fault.KILL: plans.kills, Fault.POWER_CUT: plans.power_cuts}
 #: It holds a copy of every byte that the run wrote, one crash state, and the next save on that state.
@@ -89,8 +89,7 @@ class _ModelledStates:
         usual_states = _SMALL_RUN_STATES if data_bytes < _SMALL_RUN_BYTES else _USUAL_STATES
         scratch = run.root.parent
         # A lane is a mount of its own, and no file can be renamed or linked from one mount to another.
-        one_by_one = run.history.trace.crosses_root or runs_alone(subject)
-        has_lanes = not one_by_one and lanes.available(scratch)
+        has_lanes = not run.history.trace.crosses_root and lanes.available(scratch)
         self.recording = Recording(
             [self._planned(state, required) for state, required in plan.states.items()],
             planned=len(plan.states) + plan.unplanned,

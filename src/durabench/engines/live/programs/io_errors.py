@@ -146,7 +146,7 @@ class _ProgramErrors:
         return run, injection
 
     def _passes(self, error: PlannedError, index: int | None, stop: Stop) -> bool:
-        program, digest = self._runner.subject, _digest(stop)
+        program, digest = self._runner.subject, stop.digest
         if (digest, program.promised(stop.output)) in self._passed:
             return True
         stop = self._in_place(error, index, stop)
@@ -182,10 +182,6 @@ class _ProgramErrors:
             error.case.at.position + 1,
             stop.reason,
             without_path(stop.trouble, run.directory),
-            _digest(stop),
+            stop.digest,
             captured_at(run.directory, run.passed[: stop.calls_passed], stop.point),
         )
-
-
-def _digest(stop: Stop) -> Hashable:
-    return stop.snapshot.digest if stop.snapshot and not stop.lost_names else None
