@@ -102,6 +102,30 @@ class Run(_Model):
     wanted: list[Wanted] | None = None
 
 
+class MountFacts(_Model):
+    """What a network mount did with one small file that was saved with every care.
+
+    The file was written, flushed, closed and renamed, and its directory was flushed. What that save
+    loses is not the saver's fault. ``None`` or an empty string means that it could not be tried.
+    """
+
+    #: Who runs the client: durabench (``--fs``), the user's commands (``--mount``), or the user, who
+    #: has also given a second client (``--other-client``).
+    access: Literal["served", "commands", "other-client"]
+    #: The client and server of a served mount, in words.
+    summary: str = ""
+    survives_client_loss: bool | None = None
+    survives_power_cut: bool | None = None
+    #: Whether it survived that cut when the file was flushed once more, after the rename.
+    survives_with_second_flush: bool | None = None
+    #: What happened when the link dropped during the save: it arrived all the same, a call raised an
+    #: error, every call succeeded although the file never arrived, or a call never returned.
+    on_link_loss: Literal["", "arrives", "raises", "vanishes", "hangs"] = ""
+    #: What to do about a loss that is the client's fault, and about one that is the server's.
+    client_remedy: str = ""
+    server_remedy: str = ""
+
+
 class Target(_Model):
     """Storage under test. Other records refer to it by name, which is unique within a file."""
 
@@ -126,6 +150,8 @@ class Target(_Model):
     host_name: str = ""
     host_filesystem: str = ""
     host_mount_options: str = ""
+    #: It is set for a mount on which the loss of the client can be tested.
+    mount: MountFacts | None = None
 
 
 class Cell(_Model):
@@ -147,6 +173,8 @@ class Timing(Cell):
     stall_s: Seconds
     ack_s: Seconds
     durable_s: Seconds
+    #: On a network mount, until the server had the whole checkpoint. ``None`` if that is unknown.
+    at_server_s: Seconds | None = None
     restore_s: Seconds | None = None
     #: Whether the files were confirmed to be out of the page cache before the restore.
     restore_cold: bool = False

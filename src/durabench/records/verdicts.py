@@ -11,6 +11,8 @@ class Fault(StrEnum):
     KILL = "kill"
     IO_ERROR = "io-error"
     POWER_CUT = "power-cut"
+    CLIENT_LOSS = "client-loss"
+    LINK_LOSS = "link-loss"
     OVERLAP = "overlap"
     STALE = "stale"
     CLOCK = "clock"
@@ -19,6 +21,8 @@ class Fault(StrEnum):
 
 #: The faults that run by default. A strategy is recommended only if it is safe under them all.
 DEFAULT_FAULTS = (Fault.KILL, Fault.IO_ERROR, Fault.POWER_CUT)
+#: On a network or object-store mount, these run by default too. No other storage can have them.
+MOUNT_FAULTS = (Fault.CLIENT_LOSS, Fault.LINK_LOSS)
 #: These run only when they are asked for, since a saver's contract does not promise to survive them.
 NAMED_FAULTS = (Fault.OVERLAP, Fault.STALE, Fault.CLOCK, Fault.BIT_ROT)
 
@@ -29,6 +33,7 @@ class EngineName(StrEnum):
     LIVE = "live"
     BLOCK = "block"
     MODEL = "model"
+    MOUNT = "mount"
     PLUG = "plug"
 
     @property
@@ -68,6 +73,8 @@ class Reason(StrEnum):
     HID_ERROR = "hid-error"
     #: The power was cut in the save after one whose flush of a directory had failed.
     CUT_AFTER_ERROR = "cut-after-error"
+    #: The fault struck inside one call, which the mount carries out as several requests.
+    INSIDE_CALL = "inside-call"
     #: The writer raised, died or hung when it should not have.
     WRITER_FAILED = "writer-failed"
     #: The loader returned the right tensors with wrong values in them.
