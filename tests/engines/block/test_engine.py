@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from durabench.engines.block import fuse, recorder, selfcheck, worker
+from durabench.engines.block import recorder, selfcheck, worker
 from durabench.engines.block.needs import check_available
 from durabench.engines.budget import Budget
 from durabench.engines.search import search
@@ -23,7 +23,7 @@ from durabench.storage.filesystems import parse_filesystem
 from durabench.storage.images import check_options
 from durabench.subjects.judgement import Judgement
 from durabench.subjects.subject import Progress
-from durabench.system.linux import mounts
+from durabench.system.linux import fuse_device, mounts
 from durabench.system.processes.children import call_forked, forked
 from durabench.system.scratch.folders import remove_tree
 from tests.engines.block.subjects import (
@@ -349,6 +349,6 @@ def test_without_mkfs_or_fuse_the_remedy_is_named(tmp_path, monkeypatch):
         patch.setenv("PATH", str(tmp_path))
         with pytest.raises(UntestableError, match="Install e2fsprogs"):
             check_available(EXT4)
-    monkeypatch.setattr(fuse, "DEVICE", str(tmp_path / "fuse"))
+    monkeypatch.setattr(fuse_device, "DEVICE", str(tmp_path / "fuse"))
     with pytest.raises(UntestableError, match=f"{os.strerror(errno.ENOENT)}.*modprobe fuse"):
         check_available(EXT4)

@@ -14,7 +14,7 @@ from durabench.engines.block.recorder import DiskContents, Recorder
 from durabench.engines.extents import ExtentMap
 from durabench.records.errors import UntestableError
 from durabench.storage.filesystems import FilesystemSpec, make_filesystem
-from durabench.system.linux import loops, mounts
+from durabench.system.linux import fuse_device, loops, mounts
 
 #: The directory under test, and the file beside it through which commits are forced.
 DIRECTORY, NEIGHBOUR = "checkpoints", "neighbour"
@@ -89,7 +89,7 @@ def attached_disk(
     with ExitStack() as stack:
         # Our descriptor is closed at once, so that the recorder holds the only one. If it dies, the
         # kernel then fails every request, and nobody waits for ever.
-        with open(fuse.DEVICE, "r+b", buffering=0) as device:
+        with open(fuse_device.DEVICE, "r+b", buffering=0) as device:
             options = (f"fd={device.fileno()}", *fuse.MOUNT_OPTIONS)
             stack.enter_context(mounts.mounted("fuse", "durabench", options, file))
             recorder.connect(device.fileno())

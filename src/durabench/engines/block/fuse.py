@@ -14,7 +14,6 @@ from typing import Protocol
 
 from durabench.records.sizes import MIB
 
-DEVICE = "/dev/fuse"
 MOUNT_OPTIONS = (f"rootmode={stat.S_IFREG:o}", "user_id=0", "group_id=0")
 #: The most data that one read or write carries.
 REQUEST_BYTES = MIB

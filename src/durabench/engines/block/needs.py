@@ -1,12 +1,8 @@
 """What the block engine needs of the machine."""
 
-import os
-
-from durabench.engines.block import fuse
-from durabench.records.errors import UntestableError
 from durabench.records.sizes import GIB, MIB
 from durabench.storage.filesystems import FilesystemSpec, check_mountable
-from durabench.system.linux import mounts
+from durabench.system.linux.fuse_device import check_fuse
 
 #: The logs hold the starting state, the saves of one trial, and the save that follows a recovery.
 BANKS_IN_LOGS = 5
@@ -19,14 +15,7 @@ _LEAST_DISK_GIB, _BANKS_ON_DISK = 8, 12
 def check_available(filesystem: FilesystemSpec) -> None:
     """Raise ``UntestableError``, with the remedy, if this machine lacks what the engine needs."""
     check_mountable(filesystem)
-    try:
-        os.close(os.open(fuse.DEVICE, os.O_RDWR))
-        mounts.probe("fuse")
-    except OSError as error:
-        raise UntestableError(
-            f"FUSE is not available ({fuse.DEVICE}: {error.strerror}).",
-            "Run modprobe fuse, or give the container --device /dev/fuse.",
-        ) from None
+    check_fuse()
 
 
 def disk_needed_bytes(filesystem: FilesystemSpec, size_bytes: int) -> int:

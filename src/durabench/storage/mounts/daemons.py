@@ -5,6 +5,7 @@ Each daemon is a child that dies with durabench, even after a SIGKILL.
 """
 
 import fcntl
+import http.client
 import os
 import shutil
 import socket
@@ -12,15 +13,17 @@ import struct
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from durabench.records.errors import UntestableError
 from durabench.system.linux.libc import LIBC, checked
 from durabench.system.processes import waits
-from durabench.system.processes.children import Channel, Child, ChildError, forked
+from durabench.system.processes.children import Channel, Child, ChildError, forked, uninterrupted
 
+LOOPBACK = "127.0.0.1"
+_OWN_NAMESPACE = "/proc/thread-self/ns/net"
 _NEW_NETWORK_NAMESPACE = 0x40000000
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
 #: struct ifreq: the interface's name, and its flags.
@@ -46,19 +49,34 @@ class Network:
     descriptor: int
 
     def enter(self) -> None:
-        """Move the calling process into it. Only a child should do that."""
+        """Move the calling thread into it."""
         checked(LIBC.setns(self.descriptor, _NEW_NETWORK_NAMESPACE))
 
     def socket(self, kind: int = socket.SOCK_STREAM) -> socket.socket:
         """Return a new socket that lives in the namespace, while the caller stays outside."""
-
-        def send_one(channel: Channel) -> None:
+        with uninterrupted(), open(_OWN_NAMESPACE, "rb") as outside:
             self.enter()
-            with socket.socket(socket.AF_INET, kind) as made:
-                channel.send_descriptor(made.fileno())
+            try:
+                return socket.socket(socket.AF_INET, kind)
+            finally:
+                Network(outside.fileno()).enter()
 
-        with forked(send_one) as child:
-            return socket.socket(fileno=child.channel.receive_descriptor())
+    def request(self, port: int, method: str, path: str) -> tuple[int, bytes]:
+        """Return the status and body of an HTTP server's answer, or status 0 if none listens."""
+        with closing(http.client.HTTPConnection(LOOPBACK, port)) as connection:
+            connection.sock = self.socket()
+            connection.sock.settimeout(START_WAIT_S)
+            try:
+                connection.sock.connect((LOOPBACK, port))
+                connection.request(method, path)
+                response = connection.getresponse()
+                return response.status, response.read()
+            except (OSError, http.client.HTTPException):
+                return 0, b""
+
+    def listens(self, port: int) -> bool:
+        with self.socket() as client:
+            return not client.connect_ex((LOOPBACK, port))
 
 
 @contextmanager
@@ -68,7 +86,7 @@ def private_network() -> Iterator[Network]:
         with socket.socket() as any_socket:
             fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, _INTERFACE_REQUEST.pack(b"lo", _UP))
         channel.send("made")
-        channel.send_descriptor(os.open("/proc/self/ns/net", os.O_RDONLY))
+        channel.send_descriptor(os.open(_OWN_NAMESPACE, os.O_RDONLY))
 
     with forked(make) as child:
         try:

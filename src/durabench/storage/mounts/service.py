@@ -10,6 +10,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+#: A dropped link stays down for this long.
+OUTAGE_S = 1.0
+
 
 class Service(ABC):
     """A running server, whose disk is an image, and one client of it, which is mounted at ``point``.
@@ -25,7 +28,7 @@ class Service(ABC):
 
     @abstractmethod
     def flush_server(self) -> None:
-        """Make all that the server has survive a power cut."""
+        """Send at once any file that waits to be uploaded, and make all survive a power cut."""
 
     @abstractmethod
     def kill_client(self) -> None:
@@ -56,9 +59,14 @@ class Service(ABC):
 
     def hold_change(self, number: int) -> None:
         """Hold back the request that would make ``changes_sent`` this number, and all after it."""
+        raise NotImplementedError
 
     def wait_until_held(self, wait_s: float) -> bool:
-        """Return whether that request came in time. If it did not, nothing is held any more."""
+        """Return whether that request came in time. It is discarded when the client is killed."""
+        return False
+
+    def evict_server(self) -> bool:
+        """Drop the files from the flushed server's memory, and return whether that succeeded."""
         return False
 
 
