@@ -14,6 +14,8 @@ FAULT_NAMES = {
     Fault.KILL: "Kill",
     Fault.IO_ERROR: "I/O error",
     Fault.POWER_CUT: "Power cut",
+    Fault.CLIENT_LOSS: "Client loss",
+    Fault.LINK_LOSS: "Link loss",
     Fault.OVERLAP: "Overlap",
     Fault.STALE: "Stale steps",
     Fault.CLOCK: "Clock",
@@ -23,6 +25,7 @@ _METHODS = {
     EngineName.LIVE: "real",
     EngineName.BLOCK: "disk image",
     EngineName.MODEL: "simulated",
+    EngineName.MOUNT: "real mount",
     EngineName.PLUG: "pulled plug",
 }
 _MOST_SIZES_LISTED = _MOST_CALLERS_NAMED = 2

@@ -13,7 +13,12 @@ from durabench.report.wording import clipped, counted, printable, shell_word
 _MOST_DETAIL_CHARACTERS = 200
 _MOST_FACT_CHARACTERS = 500
 _MOST_ADDITIONS = 3
-_FAULT_SUBJECTS = {Fault.KILL: "The job is killed", Fault.POWER_CUT: "The power is cut"}
+_FAULT_SUBJECTS = {
+    Fault.KILL: "The job is killed",
+    Fault.POWER_CUT: "The power is cut",
+    Fault.CLIENT_LOSS: "The client is lost",
+    Fault.LINK_LOSS: "The link drops",
+}
 
 
 def failure_section(safety: Safety) -> list[Section]:
@@ -105,6 +110,7 @@ def _is_a_time(outcome: Outcome) -> bool:
         "before",
         "during",
         "in",
+        "inside",
         "at",
     )
 

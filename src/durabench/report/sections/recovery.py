@@ -19,8 +19,8 @@ from durabench.report.sections.coverage import count_entries, count_headers, cou
 from durabench.report.wording import MISSING
 
 ENGINES_LEGEND = (
-    "The live, block and plug engines show what did happen; the model shows what may happen on any "
-    "filesystem. Neither a loop image (block) nor the model proves anything about a drive."
+    "The live, block, mount and plug engines show what did happen; the model shows what may happen on "
+    "any filesystem. Neither a loop image (block) nor the model proves anything about a drive."
 )
 
 

@@ -22,6 +22,8 @@ _FAULT_PLURALS = {
     Fault.KILL: "Kills",
     Fault.IO_ERROR: "I/O errors",
     Fault.POWER_CUT: "Power cuts",
+    Fault.CLIENT_LOSS: "The loss of the client",
+    Fault.LINK_LOSS: "The loss of the link",
     Fault.OVERLAP: "Overlapping saves",
     Fault.STALE: "Stale steps",
     Fault.CLOCK: "Steps of the clock",
