@@ -34,7 +34,28 @@ Filesystems = Annotated[
     typer.Option(
         "--fs",
         metavar="FS[:OPTIONS]",
-        help="A scratch ext4, xfs or btrfs, as in ext4:data=writeback. Needs root. Repeatable.",
+        help="A scratch ext4, xfs or btrfs, as in ext4:data=writeback. Or a network mount with a "
+        "server of its own: sshfs, s3fs, rclone or nfs, as in nfs:async. Needs root. Repeatable.",
+    ),
+]
+Mount = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CMD",
+        help="A shell command that mounts your storage at DIR, which is {dir}. durabench kills what it "
+        "starts, and runs it again. {cache} is a new folder for the client's cache.",
+    ),
+]
+Unmount = Annotated[
+    str | None,
+    typer.Option(metavar="CMD", help="A shell command that unmounts what --mount mounted."),
+]
+OtherClient = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DIR",
+        help="The same directory through a second mount. It shows what the loss of the first client "
+        "would leave, and needs no root.",
     ),
 ]
 Faults = Annotated[
@@ -42,16 +63,17 @@ Faults = Annotated[
     typer.Option(
         "--fault",
         metavar="F",
-        help="kill, io-error and power-cut are the default. The others are overlap, stale, clock "
-        "and bit-rot. Or give all, or none. Repeatable.",
+        help="kill, io-error and power-cut are the default, and on a network mount client-loss and "
+        "link-loss too. The others are overlap, stale, clock and bit-rot. Or give all, or none. "
+        "Repeatable.",
     ),
 ]
 Engine = Annotated[
     str | None,
     typer.Option(
         metavar="E",
-        help="Use only live (kills and I/O errors), block (power cuts) or model (kills and power "
-        "cuts).",
+        help="Use only live (kills and I/O errors), block (power cuts), model (kills and power "
+        "cuts) or mount (the faults of network mounts).",
     ),
 ]
 Seed = Annotated[

@@ -12,7 +12,7 @@ from durabench.records.results import ResultFile
 from durabench.records.schema import Target
 from durabench.records.settling import plug_command, search_command
 from durabench.records.targets import on_local_disk, recovers_alike, why_not_durable
-from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
+from durabench.records.verdicts import MOUNT_FAULTS, EngineName, Fault, Reason, Verdict
 
 _EVERY_STATE = ("--budget", "0")
 
@@ -175,7 +175,11 @@ def _contradicted(
         here = targets[cell.row.target]
         if alike := [name for name in failed if recovers_alike(here, targets[name])]:
             yield Gap(f"It passed here, but failed on {alike[0]}, which is mounted alike.")
-    elif failed and any(search.tried < search.total for search in cell.searches):
+    elif (
+        failed
+        and cell.fault not in MOUNT_FAULTS
+        and any(search.tried < search.total for search in cell.searches)
+    ):
         yield Gap(
             f"A sample passed here, but it failed on {failed[0]}.",
             search_command(cell.searches[0], *_EVERY_STATE),

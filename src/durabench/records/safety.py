@@ -15,8 +15,8 @@ from durabench.records.gaps import gaps_of
 from durabench.records.results import ResultFile
 from durabench.records.settling import cell_command
 from durabench.records.sizes import size_argument
-from durabench.records.targets import is_remote, recovers_alike, why_not_durable
-from durabench.records.verdicts import DEFAULT_FAULTS, NAMED_FAULTS, EngineName, Fault
+from durabench.records.targets import is_remote, mount_faults_of, recovers_alike, why_not_durable
+from durabench.records.verdicts import DEFAULT_FAULTS, MOUNT_FAULTS, NAMED_FAULTS, EngineName, Fault
 
 
 def assess(sources: Sequence[ResultFile]) -> "Safety":
@@ -60,8 +60,9 @@ class Safety:
     def run_status(self) -> int:
         """The exit status of ``run``, for which an unsafe strategy is a finding and no failure.
 
-        A finding does not hide a target about which nothing could be shown: an image that could not be
-        tested at all, or a network, FUSE or memory target on which no simulated power cut counts.
+        A finding does not hide a target about which nothing could be shown: an image or mount that
+        could not be tested at all, or a network, FUSE or memory target on which no simulated power cut
+        counts.
         """
         if self.level is not Level.UNSAFE:
             return self.level.exit_status
@@ -72,7 +73,7 @@ class Safety:
             if cell.fault is Fault.POWER_CUT and cell.level is Level.UNKNOWN
         }
         out_of_reach = any(
-            (target.image and name not in tested)
+            ((target.image or target.mount) and name not in tested)
             or (name in in_doubt and (is_remote(target) or why_not_durable(target)))
             for name, target in self.targets.items()
         )
@@ -86,9 +87,11 @@ class Safety:
         return _worst([*levels, *(cell.level for cell in named if cell.verdict.unsafe)])
 
     def faults_of(self, row: Row) -> list[Fault]:
-        """Return the default faults, asked for or not, and the named ones that were asked for."""
-        named = [fault for fault in NAMED_FAULTS if (row, fault) in self._cells]
-        return [Fault.NONE, *DEFAULT_FAULTS, *named]
+        """Return the target's default faults, asked for or not, and any others that were asked for."""
+        target = self.targets[row.target]
+        own = mount_faults_of(target) if target.mount else ()
+        others = [f for f in (*MOUNT_FAULTS, *NAMED_FAULTS) if f in own or (row, f) in self._cells]
+        return [Fault.NONE, *DEFAULT_FAULTS, *others]
 
     def cell(self, row: Row, fault: Fault) -> CellResult:
         """Return what was found on the row's own target. It has no searches if nothing ran."""
@@ -126,10 +129,14 @@ class Safety:
         return Gap(message, shlex.join(words))
 
     def _with_other_controls(self, cell: CellResult) -> CellResult:
-        """A failure with no fault is the code's doing, so it counts on every target."""
+        """A failure with no fault is the code's doing, so it counts on every target.
+
+        A network mount is the exception, since it can lose a file by itself.
+        """
         borrowed = [
             search
             for other in self._elsewhere(cell)
+            if not self.targets[other.row.target].mount
             for search in other.searches
             if search.engine is EngineName.LIVE
             # A cell that borrows a pass must also take any scenario that could not be tested.

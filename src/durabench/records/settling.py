@@ -9,7 +9,10 @@ import shlex
 from durabench.records.cells import Row, SearchResult
 from durabench.records.schema import Run, Target
 from durabench.records.sizes import size_argument
+from durabench.records.targets import is_served
 from durabench.records.verdicts import EngineName, Fault
+
+_OTHER_CLIENT = ["--other-client", "SECOND_MOUNT"]
 
 
 def cell_command(
@@ -22,13 +25,18 @@ def cell_command(
 ) -> list[str]:
     """Return the words of a command that tests one cell with no limits but the default ones."""
     words = ["durabench", "audit" if run.command == "audit" else "crash"]
-    if directory or (target.asked and (target.host_filesystem or not target.image)):
+    if is_served(target):
+        words += ["--fs", target.filesystem]
+    elif directory or (target.asked and (target.host_filesystem or not target.image)):
         words.append(directory or _target_argument(target))
+    if fault is Fault.CLIENT_LOSS and not is_served(target):
+        restarts = target.mount and target.mount.access == "commands"
+        words += ["--mount", "MOUNT", "--unmount", "UNMOUNT"] if restarts else _OTHER_CLIENT
     if run.label:
         words += ["--label", run.label]
     if run.command == "audit":
         words += ["--setup", "SETUP", "--run", "RUN", "--check", "CHECK"]
-        if fault in (Fault.KILL, Fault.IO_ERROR):
+        if fault not in (Fault.NONE, Fault.POWER_CUT):
             words += ["--fault", fault]
     else:
         words += [*_strategy_flags(row), "--fault", fault]

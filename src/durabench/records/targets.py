@@ -3,6 +3,7 @@
 import re
 
 from durabench.records.schema import Target
+from durabench.records.verdicts import MOUNT_FAULTS, Fault
 
 MEMORY_FILESYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "rootfs"})
 OVERLAY_FILESYSTEMS = frozenset({"overlay", "fuse.fuse-overlayfs"})
@@ -62,6 +63,18 @@ def is_remote(target: Target) -> bool:
     )
 
 
+def is_served(target: Target) -> bool:
+    """Whether durabench runs both the target's client and its server."""
+    return bool(target.mount and target.mount.access == "served")
+
+
+def mount_faults_of(target: Target) -> tuple[Fault, ...]:
+    """Return the faults that a target must also be put through, because it is a network mount."""
+    if is_served(target):
+        return MOUNT_FAULTS
+    return (Fault.CLIENT_LOSS,) if target.asked and is_remote(target) and not target.image else ()
+
+
 def recovers_alike(first: Target, second: Target) -> bool:
     """Whether two targets are one filesystem type, mounted so that a power cut treats them alike."""
 
@@ -69,6 +82,8 @@ def recovers_alike(first: Target, second: Target) -> bool:
         options = _options(target.filesystem, target.mount_options)
         changing = set(filter(_CHANGES_RECOVERY.fullmatch, options))
         changing |= options & _OPTIONS_WITHOUT_FLUSHES
+        # Any option of a network client may change what it sends, and when.
+        changing |= options if target.mount else set()
         return filesystem_type(target), target.journal is False, changing
 
     return traits(first) == traits(second)

@@ -18,6 +18,11 @@ class Fault(StrEnum):
     CLOCK = "clock"
     BIT_ROT = "bit-rot"
 
+    @property
+    def local_like(self) -> "Fault":
+        """The fault whose scenarios it shares. A lost client stops a job, and a lost link fails calls."""
+        return {Fault.CLIENT_LOSS: Fault.KILL, Fault.LINK_LOSS: Fault.IO_ERROR}.get(self, self)
+
 
 #: The faults that run by default. A strategy is recommended only if it is safe under them all.
 DEFAULT_FAULTS = (Fault.KILL, Fault.IO_ERROR, Fault.POWER_CUT)
@@ -75,6 +80,8 @@ class Reason(StrEnum):
     CUT_AFTER_ERROR = "cut-after-error"
     #: The fault struck inside one call, which the mount carries out as several requests.
     INSIDE_CALL = "inside-call"
+    #: Unflushed files were emptied by hand, since the test could not tell whether they would be lost.
+    LOSS_ASSUMED = "loss-assumed"
     #: The writer raised, died or hung when it should not have.
     WRITER_FAILED = "writer-failed"
     #: The loader returned the right tensors with wrong values in them.

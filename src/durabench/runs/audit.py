@@ -10,9 +10,11 @@ from pathlib import Path
 from durabench.engines.engine import Engine
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.schema import StrategyFacts
-from durabench.records.verdicts import DEFAULT_FAULTS, Fault, Verdict
+from durabench.records.verdicts import DEFAULT_FAULTS, MOUNT_FAULTS, Fault, Verdict
 from durabench.runs.candidates import GivenSubject
 from durabench.runs.estimate import program_pace
+from durabench.runs.mounts import notes_on
+from durabench.runs.places import places_to_crash
 from durabench.runs.plan import Plan, SearchSettings
 from durabench.runs.request import Request
 from durabench.runs.targets import asked_or_scratch, can_mount, images_on
@@ -34,10 +36,11 @@ def planned_audit(request: Request, setup: str, run: str, check: str) -> Iterato
     faults = _faults(request, engine)
     _check_commands(setup, run, check)
     given_s = request.chosen_timeout_s()
-    settings = SearchSettings(faults, request.chosen_budget(), engine, request.seed or 0)
+    budget = request.chosen_budget()
     directory = asked_or_scratch(request.directories)
-    images = tuple(images_on(directory, request.filesystems))
-    for image in images:
+    places, faults = places_to_crash("audit", request, directory, faults)
+    settings = SearchSettings(faults, budget, engine, request.seed or 0)
+    for image in images_on(directory, request.filesystems):
         # This refuses bad mount options before any command runs.
         can_mount(image)
     with (
@@ -63,10 +66,12 @@ def planned_audit(request: Request, setup: str, run: str, check: str) -> Iterato
         # The commands stay out of the result, because they can hold a secret and it may be shared.
         facts = StrategyFacts(name=request.label or "program", format="")
         pace = program_pace(program.rehearsed_run_s, program.rehearsed_check_s)
-        candidate = GivenSubject(
-            directory, images or (directory,), program, facts, skip_reason=skip_reason, pace=pace
+        candidates = tuple(
+            GivenSubject(*place, program, facts, skip_reason=skip_reason, pace=pace)
+            for place in places
         )
-        yield Plan("audit", (candidate,), settings, label=request.label)
+        notes = tuple(notes_on(request.client))
+        yield Plan("audit", candidates, settings, label=request.label, notes=notes)
 
 
 def _faults(request: Request, engine: Engine | None) -> tuple[Fault, ...]:
@@ -74,7 +79,7 @@ def _faults(request: Request, engine: Engine | None) -> tuple[Fault, ...]:
     faults: list[Fault] = []
     for name in request.faults:
         named = parse_faults([name])
-        possible = [fault for fault in named if fault in DEFAULT_FAULTS]
+        possible = [fault for fault in named if fault in (*DEFAULT_FAULTS, *MOUNT_FAULTS)]
         if not possible:
             why = "always rehearses with no fault"
             if named != [Fault.NONE]:
@@ -84,10 +89,6 @@ def _faults(request: Request, engine: Engine | None) -> tuple[Fault, ...]:
     if not faults:
         able = [fault for fault in DEFAULT_FAULTS if not engine or fault in engine.faults]
         faults = [Fault.POWER_CUT] if Fault.POWER_CUT in able else able
-    if request.filesystems and Fault.POWER_CUT not in faults:
-        raise BadInputError(
-            "With audit, --fs is for power cuts. Add --fault power-cut, or drop --fs."
-        )
     return tuple(dict.fromkeys(faults))
 
 

@@ -7,7 +7,8 @@ from durabench.banks.spec import BankSpec
 from durabench.engines.costs import Pace
 from durabench.engines.engine import Engine
 from durabench.records.schema import Cell, StrategyFacts
-from durabench.records.verdicts import Fault
+from durabench.records.targets import mount_faults_of
+from durabench.records.verdicts import MOUNT_FAULTS, Fault
 from durabench.storage.storage import Storage
 from durabench.strategies.contract import StrategySpec
 from durabench.subjects.judgement import Judgement
@@ -34,6 +35,8 @@ class Candidate(ABC):
     scenarios: tuple[Scenario, ...] = field(default=(), kw_only=True)
 
     def places(self, fault: Fault) -> tuple[Storage, ...]:
+        if fault in MOUNT_FAULTS and not mount_faults_of(self.storage.target):
+            return ()
         return self.cut_on if fault is Fault.POWER_CUT else (self.storage,)
 
     @abstractmethod

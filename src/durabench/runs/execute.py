@@ -79,7 +79,7 @@ def _time(
         for candidate in able
     ]
     for storage in dict.fromkeys(candidate.storage for candidate in plan.strategy_candidates):
-        for io_mode in run_timings.baseline_modes(storage):
+        for io_mode in [] if storage.unavailable else run_timings.baseline_modes(storage):
             baseline = partial(run_timings.time_baseline, settings, team, storage, io_mode)
             cells.append((f"raw {io_mode} on {storage.target.name}", baseline))
     order = interleaved(cells, settings.rounds, plan.searches.seed)

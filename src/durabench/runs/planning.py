@@ -13,13 +13,23 @@ from durabench.records.sizes import GIB, KIB, parse_duration, parse_size
 from durabench.records.verdicts import DEFAULT_FAULTS, Fault
 from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.fitting import fitted
+from durabench.runs.mounts import notes_on, with_client
+from durabench.runs.places import Place, places_to_crash, ready
 from durabench.runs.plan import Plan, RankLayout, SearchSettings, TimingSettings
 from durabench.runs.request import DEFAULT_BUDGET_S, Request
 from durabench.runs.sharing import as_seen_by
 from durabench.runs.strategies import measured_keeps, resolve_all
-from durabench.runs.targets import asked_or_scratch, can_mount, find_directories, images_on
+from durabench.runs.targets import (
+    asked_or_scratch,
+    can_mount,
+    find_directories,
+    images_on,
+    served_on,
+)
 from durabench.runs.workloads import Workload, load_workload
 from durabench.storage.facts import warnings
+from durabench.storage.image import hide_mounts_of
+from durabench.storage.mounts.served import Served
 from durabench.storage.storage import Storage
 from durabench.strategies.contract import StrategySpec
 from durabench.system.processes.children import ChildError, call_forked
@@ -41,9 +51,6 @@ _ON_AN_IMAGE = Note(
     remedy="To time a filesystem alone, name a directory on a real mount of it.",
 )
 
-#: A storage on which strategies are tested, and those on which their power is cut.
-_Place = tuple[Storage, tuple[Storage, ...]]
-
 
 def plan_run(request: Request, team: Team | None = None) -> Plan:
     """Plan ``run``. Each of torchrun's ranks plans for itself, and they all come to the same plan."""
@@ -57,11 +64,17 @@ def plan_run(request: Request, team: Team | None = None) -> Plan:
     names, formats = request.strategies or workload.strategies, request.formats or workload.formats
     strategies = resolve_all(names, formats, bank, ranks.total)
     budget = request.chosen_budget(_optional_s(workload, strategies, ranks))
-    searches = SearchSettings(request.chosen_faults(workload.faults), budget, seed=seed)
     timing = _timing(request, workload, bank, strategies, ranks)
     places, notes = _run_places(request, workload, team, ranks)
-    notes = (*bank.notes, *notes)
-    candidates = _candidates(places, strategies, crash_bank, timing.timeout_s, team)
+    if team.size == 1:
+        # The probes of served mounts come next, and must leave nothing if the run is killed.
+        hide_mounts_of(place.storage for place in places if place.storage.target.mount)
+    places, faults = ready(places, request.chosen_faults(workload.faults), request)
+    searches = SearchSettings(faults, budget, seed=seed)
+    notes = (*bank.notes, *notes, *notes_on(request.client))
+    candidates = _candidates(
+        places[0].storage, places, strategies, crash_bank, timing.timeout_s, team
+    )
     plan = Plan("run", candidates, searches, timing, ranks, bank, name, request.label, notes)
     return fitted(plan, team, may_shrink=workload.shrink_to_fit and not request.size)
 
@@ -81,16 +94,13 @@ def plan_crash(
     engine = request.chosen_engine()
     named = resolve_all(request.strategies, request.formats or ["torch"], bank, ranks.total)
     faults = request.chosen_faults([f for f in DEFAULT_FAULTS if not engine or f in engine.faults])
-    if request.filesystems and Fault.POWER_CUT not in faults:
-        raise BadInputError(
-            "With crash, --fs is for power cuts. Add --fault power-cut, or drop --fs."
-        )
-    searches = SearchSettings(faults, request.chosen_budget(), engine, seed)
-    timeout_s = request.chosen_timeout_s()
+    budget, timeout_s = request.chosen_budget(), request.chosen_timeout_s()
     directory = as_seen_by(team, asked_or_scratch(request.directories, scratch), ranks.total)
-    place = directory, tuple(images_on(directory, request.filesystems)) or (directory,)
-    candidates = _candidates([place], [*named, *classes], bank, timeout_s, team)
-    notes = tuple(warnings(directory.target) if directory.target.asked else ())
+    places, faults = places_to_crash("crash", request, directory, faults)
+    searches = SearchSettings(faults, budget, engine, seed)
+    candidates = _candidates(directory, places, [*named, *classes], bank, timeout_s, team)
+    notes = (*(warnings(directory.target) if directory.target.asked else ()),)
+    notes += tuple(notes_on(request.client))
     plan = Plan("crash", candidates, searches, None, ranks, bank, label=request.label, notes=notes)
     return fitted(plan, team, may_shrink=False)
 
@@ -148,41 +158,48 @@ def _timing(
 
 def _run_places(
     request: Request, workload: Workload, team: Team, ranks: RankLayout
-) -> tuple[list[_Place], tuple[Note, ...]]:
+) -> tuple[list[Place], tuple[Note, ...]]:
     """Return where ``run`` tests, and notes on those places.
 
     An image that cannot be timed here still has its power cuts planned, so that it is never dropped.
     """
     one_host = ranks.local == ranks.total
-    filesystems = request.filesystems or workload.filesystems
-    directories: list[_Place] = []
-    timed_images: list[_Place] = []
+    filesystems = request.filesystems or (() if request.client else workload.filesystems)
+    directories: list[Place] = []
+    timed_images: list[Place] = []
+    served: list[Served] = []
     notes = []
     for found in find_directories(request.directories):
         directory = as_seen_by(team, found, ranks.total)
         images = images_on(directory, filesystems)
         timed = [image for image in images if can_mount(image) and one_host]
-        directories.append((directory, (directory, *(i for i in images if i not in timed))))
-        timed_images += [(image, (image,)) for image in timed]
+        own = with_client(directory, request)
+        directories.append(Place(own, (own, *(i for i in images if i not in timed))))
+        timed_images += map(Place.alone, timed)
+        served = served or served_on(directory, filesystems)
         notes += warnings(directory.target)
+        notes += [_ON_AN_IMAGE] if images and _ON_AN_IMAGE not in notes else []
+    if served and not one_host:
+        raise BadInputError(
+            f"Only this host could reach the server of --fs {served[0].spec}. Run it on one host."
+        )
     if not one_host:
         notes.append(_ON_ONE_HOST)
-    if filesystems:
-        notes.append(_ON_AN_IMAGE)
-    return directories + timed_images, tuple(notes)
+    return [*directories, *timed_images, *map(Place.alone, served)], tuple(notes)
 
 
 def _candidates(
-    places: list[_Place],
+    scratch: Storage,
+    places: list[Place],
     strategies: list[StrategySpec],
     bank: BankSpec,
     timeout_s: float | None,
     team: Team,
 ) -> tuple[StrategyCandidate, ...]:
-    first_storage, _ = places[0]
+    """``scratch`` is where a user's class is tried, to learn how many checkpoints it keeps."""
     # Rank 0 measures for all, so that every rank makes the same number of saves.
     measuring = [] if team.rank else strategies
-    keeps = team.gather([measured_keeps(s, bank, first_storage, timeout_s) for s in measuring])[0]
+    keeps = team.gather([measured_keeps(s, bank, scratch, timeout_s) for s in measuring])[0]
     strategies = [replace(s, keeps=n) for s, n in zip(strategies, keeps, strict=True)]
     return tuple(
         StrategyCandidate(storage, cut_on, strategy, bank, timeout_s)

@@ -40,8 +40,9 @@ def searches_for(
     # What the user chose, with --engine or with --fs, is never replaced or added to by another engine.
     if settings.engine:
         able = [settings.engine]
-    elif fault is Fault.POWER_CUT and storage.target.image:
-        able = [ENGINES[EngineName.BLOCK]]
+    elif fault is Fault.POWER_CUT:
+        own = storage.power_cut_engine
+        able = [ENGINES[own]] if own else [engine for engine in able if engine.name.simulated]
     if candidate.skip_reason:
         return [planned(able[0], candidate.skip_reason)], []
 
@@ -72,7 +73,7 @@ def searches_for(
             scenario=scenario.name,
         )
         for scenario in candidate.scenarios
-        if fault in scenario.faults
+        if fault.local_like in scenario.faults
     ]
     return searches, [_fallback_note(fault, storage, engine, o) for o in obstacles]
 

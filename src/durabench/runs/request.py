@@ -13,6 +13,8 @@ from durabench.records.names import choose
 from durabench.records.sizes import parse_duration
 from durabench.records.verdicts import EngineName, Fault
 from durabench.runs.workloads import parse_faults
+from durabench.storage.mounts.table import parse_service
+from durabench.storage.mounts.user_client import UserClient
 
 #: How long a search goes on with optional states, unless a workload says otherwise.
 DEFAULT_BUDGET_S = 3.0
@@ -42,12 +44,21 @@ class Request:
     ranks: int | None = None
     #: The run ends at the first crash state that is not intact.
     fail_fast: bool = False
+    mount: str | None = None
+    unmount: str | None = None
+    other_client: str | None = None
+    #: The client that ``mount`` started, for as long as it is mounted.
+    client: UserClient | None = None
+
+    @property
+    def has_images(self) -> bool:
+        return not all(map(parse_service, self.filesystems))
 
     def chosen_engine(self) -> Engine | None:
         if self.engine is None:
             return None
         name = EngineName(choose("engine", self.engine, ENGINES))
-        if self.filesystems and name is not EngineName.BLOCK:
+        if self.has_images and name is not EngineName.BLOCK:
             raise BadInputError(f"--fs needs the block engine. Drop --fs, or --engine {name}.")
         return ENGINES[name]
 

@@ -49,6 +49,8 @@ class Sample:
         self._process = ExitStack()
         self._writer: TimedWriter
         self._saved: list[Saved]
+        #: How long after its flush the last save had reached a server, where that is known.
+        self._upload_s: float | None = None
         self._meter = LoadMeter(team, self._storage.directory, directory)
         #: The timings and failures so far, which the caller stores.
         self.records: list[Record] = []
@@ -70,6 +72,9 @@ class Sample:
 
     def save(self) -> None:
         self._saved = self._team.together(self._writer.save)
+        began_s = time.perf_counter()
+        arrived = all(self._team.gather(self._storage.wait_for_server(self._directory)))
+        self._upload_s = time.perf_counter() - began_s if arrived else None
 
     def advance(self) -> None:
         self._team.together(self._writer.advance)
@@ -89,6 +94,7 @@ class Sample:
             stall_s=max(saved.stall_s for saved in self._saved),
             ack_s=max(saved.ack_s for saved in self._saved),
             durable_s=slowest.durable_s,
+            at_server_s=None if self._upload_s is None else slowest.durable_s + self._upload_s,
             extra_memory_bytes=sum(saved.extra_memory_bytes for saved in self._saved),
             peak_disk_bytes=sum(self._saved[r].peak_disk_bytes for r in set(self._storage.hosts)),
             phases_s=slowest.phases_s,

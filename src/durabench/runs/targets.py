@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from durabench.records.errors import BadInputError, UntestableError
-from durabench.records.names import quoted
+from durabench.records.names import choose, quoted
 from durabench.records.targets import is_remote
 from durabench.storage.abilities import refused_calls
 from durabench.storage.directory import Directory
 from durabench.storage.facts import check_directory, describe_target
-from durabench.storage.filesystems import check_mountable, parse_filesystem
+from durabench.storage.filesystems import FILESYSTEMS, check_mountable, parse_filesystem
 from durabench.storage.image import Image
 from durabench.storage.images import check_options
+from durabench.storage.mounts.served import Served
+from durabench.storage.mounts.table import SERVICES, parse_service
 from durabench.system.scratch.folders import clear_leftovers, scratch_folder
 
 
@@ -55,7 +57,17 @@ def asked_or_scratch(texts: Sequence[str], scratch: Path = Path()) -> Directory:
 
 
 def images_on(directory: Directory, filesystems: Sequence[str]) -> list[Image]:
-    return [Image.on(directory, spec) for spec in dict.fromkeys(map(parse_filesystem, filesystems))]
+    """Return the images among the values of ``--fs``."""
+    for text in filesystems:
+        choose("filesystem", text.partition(":")[0], [*FILESYSTEMS, *SERVICES])
+    specs = (parse_filesystem(text) for text in filesystems if not parse_service(text))
+    return [Image.on(directory, spec) for spec in dict.fromkeys(specs)]
+
+
+def served_on(directory: Directory, filesystems: Sequence[str]) -> list[Served]:
+    """Return the network mounts among the values of ``--fs``."""
+    specs = filter(None, map(parse_service, filesystems))
+    return [Served.on(directory, spec) for spec in dict.fromkeys(specs)]
 
 
 def can_mount(image: Image) -> bool:

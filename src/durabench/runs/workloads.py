@@ -31,6 +31,10 @@ def parse_faults(names: Iterable[str]) -> list[Fault]:
     return faults
 
 
+def names_every_fault(names: Iterable[str]) -> bool:
+    return any(choose("fault", name, [*Fault, _EVERY_FAULT]) == _EVERY_FAULT for name in names)
+
+
 def _as_list(value: object) -> object:
     """Let a single name stand for a list of one."""
     return [value] if isinstance(value, str) else value

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from durabench.records.schema import Note, Target
+from durabench.records.verdicts import EngineName
 from durabench.storage.directory import Directory
 from durabench.storage.filesystems import FilesystemSpec
 from durabench.storage.images import evict_image, image_bytes, image_io_mode, image_target
@@ -20,6 +21,9 @@ class Image(Storage):
     """A filesystem that is made anew, in a file in the user's directory, each time that it is used."""
 
     filesystem: FilesystemSpec = field(kw_only=True)
+
+    power_cut_engine = EngineName.BLOCK
+    mounted_by_us = True
 
     @classmethod
     def on(cls, host: Directory, filesystem: FilesystemSpec) -> "Image":
@@ -65,9 +69,9 @@ class Image(Storage):
 
 
 def hide_mounts_of(storages: Iterable[Storage]) -> None:
-    """If any of these is an image, keep this process's later mounts to itself and its children.
+    """If durabench mounts any of these, keep this process's later mounts to itself and its children.
 
     The kernel then unmounts each image and frees its loop device when the run dies, even of SIGKILL.
     """
-    if sys.platform == "linux" and any(isinstance(storage, Image) for storage in storages):
+    if sys.platform == "linux" and any(storage.mounted_by_us for storage in storages):
         try_to_keep_mounts_private()

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
+from durabench.records.errors import UntestableError
 from durabench.records.schema import Cell, Note, Target
+from durabench.records.verdicts import EngineName
 from durabench.storage.filesystems import FilesystemSpec
 
 
@@ -21,6 +24,13 @@ class Storage(ABC):
     refused: Mapping[str, str] = field(default_factory=dict)
     #: For each rank, the lowest rank that sees the same directory as it does.
     hosts: tuple[int, ...] = (0,)
+    #: Why this machine can give out no directory on it, if that is so.
+    unavailable: UntestableError | None = field(default=None, kw_only=True)
+
+    #: The engine that cuts its power, if the user chose the storage for that and no other may stand in.
+    power_cut_engine: ClassVar[EngineName | None] = None
+    #: Whether durabench mounts it. Such mounts are kept from the rest of the machine.
+    mounted_by_us: ClassVar[bool] = False
 
     @abstractmethod
     def fresh(self, room_bytes: int) -> AbstractContextManager[Path]:
@@ -33,6 +43,10 @@ class Storage(ABC):
     @abstractmethod
     def image_filesystem(self) -> FilesystemSpec:
         """Return the scratch filesystem that stands for this storage, or raise ``UntestableError``."""
+
+    def wait_for_server(self, directory: Path) -> bool:
+        """Wait until a server has the directory's flushed files, and return whether that is known."""
+        return False
 
     def disk_bytes(self, room_bytes: int) -> int:
         """Return the space that ``fresh`` takes in the user's directory."""

@@ -92,6 +92,11 @@ def weighed(checked: Judgement, state: CrashState) -> Judgement:
         case Reason.FAULT_MISSED if intact:
             # Surviving a fault that never struck is no evidence.
             return replace(noted, verdict=Verdict.UNTESTED, detail=state.trouble)
+        case Reason.LOSS_ASSUMED if checked.verdict.unsafe:
+            # The engine did the damage on suspicion, so the state proves nothing either way.
+            return replace(noted, verdict=Verdict.UNTESTED, detail=state.trouble)
+        case Reason.INSIDE_CALL if checked.verdict.unsafe:
+            return replace(checked, reason=state.reason)
         case Reason.WRITER_FAILED | Reason.HID_ERROR | Reason.CUT_AFTER_ERROR if (
             checked.verdict.unsafe
         ):

@@ -35,11 +35,15 @@ def command(
         typer.Option(
             "--fault",
             metavar="F",
-            help="kill, io-error, power-cut or all. The default is power-cut. Repeatable.",
+            help="kill, io-error, power-cut, client-loss, link-loss or all. The default is power-cut, "
+            "and on a network mount the last two as well. Repeatable.",
         ),
     ] = None,
     engine: options.Engine = None,
     filesystems: options.Filesystems = None,
+    mount: options.Mount = None,
+    unmount: options.Unmount = None,
+    other_client: options.OtherClient = None,
     seed: options.Seed = None,
     budget: options.Budget = None,
     max_states: options.MaxStates = None,
@@ -66,6 +70,7 @@ def command(
         from durabench.cli.progress import while_planning
         from durabench.cli.running import carry_out, conclude
         from durabench.runs.audit import planned_audit
+        from durabench.runs.mounts import own_mount
         from durabench.runs.request import Request
 
         request = Request(
@@ -73,6 +78,9 @@ def command(
             faults=faults or (),
             engine=engine,
             filesystems=filesystems or (),
+            mount=mount,
+            unmount=unmount,
+            other_client=other_client,
             seed=seed,
             budget=budget,
             max_states=max_states,
@@ -81,6 +89,7 @@ def command(
             fail_fast=fail_fast,
         )
         with ExitStack() as stack:
+            request = stack.enter_context(own_mount(request))
             with while_planning("Rehearsing the commands with no fault"):
                 plan = stack.enter_context(planned_audit(request, setup, run, check))
             carry_out(plan, path)

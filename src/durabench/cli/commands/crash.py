@@ -20,6 +20,9 @@ def command(
     faults: options.Faults = None,
     engine: options.Engine = None,
     filesystems: options.Filesystems = None,
+    mount: options.Mount = None,
+    unmount: options.Unmount = None,
+    other_client: options.OtherClient = None,
     formats: options.Formats = None,
     size: Annotated[str, typer.Option("--size", metavar="SIZE", help="The bank's size.")] = "4MiB",
     ranks: options.Ranks = None,
@@ -45,6 +48,7 @@ def command(
     with nullcontext() if dry_run else junit_of(path, junit):
         from durabench.cli.progress import while_planning
         from durabench.cli.running import carry_out, conclude
+        from durabench.runs.mounts import own_mount
         from durabench.runs.planning import plan_crash
         from durabench.runs.request import Request
 
@@ -54,6 +58,9 @@ def command(
             strategies=strategies or (),
             formats=formats or (),
             filesystems=filesystems or (),
+            mount=mount,
+            unmount=unmount,
+            other_client=other_client,
             faults=faults or (),
             engine=engine,
             ranks=ranks,
@@ -64,7 +71,8 @@ def command(
             label=label,
             fail_fast=fail_fast,
         )
-        with while_planning("Trying a few saves"):
-            plan = plan_crash(request)
-        carry_out(plan, path, dry_run)
+        with own_mount(request) as request:
+            with while_planning("Trying a few saves"):
+                plan = plan_crash(request)
+            carry_out(plan, path, dry_run)
     raise typer.Exit(conclude(path))

@@ -33,6 +33,9 @@ def command(
     strategies: options.Strategies = None,
     formats: options.Formats = None,
     filesystems: options.Filesystems = None,
+    mount: options.Mount = None,
+    unmount: options.Unmount = None,
+    other_client: options.OtherClient = None,
     faults: options.Faults = None,
     rounds: Annotated[
         int | None,
@@ -62,6 +65,7 @@ def command(
     from durabench.cli.progress import while_planning
     from durabench.cli.running import carry_out
     from durabench.records.result_writer import result_path
+    from durabench.runs.mounts import own_mount
     from durabench.runs.planning import plan_run
     from durabench.runs.request import Request
     from durabench.storage.image import hide_mounts_of
@@ -75,6 +79,9 @@ def command(
         strategies=strategies or (),
         formats=formats or (),
         filesystems=filesystems or (),
+        mount=mount,
+        unmount=unmount,
+        other_client=other_client,
         faults=faults or (),
         rounds=rounds,
         ranks=ranks,
@@ -87,7 +94,7 @@ def command(
         label=label,
     )
     path = result_path("run", out)
-    with launched_team() as team:
+    with launched_team() as team, own_mount(request, team.size) as request:
         if not (dry_run or team.rank):
             make_way(path)
         with while_planning("Trying a few saves"):

@@ -17,7 +17,7 @@ from durabench.engines.engine import PlannedState, Recording
 from durabench.engines.live.attempt import Attempt, CallId, PausedCall, Strike, attempt, save_number
 from durabench.engines.live.flushed_copies import unless_gone
 from durabench.engines.live.mid_write import mid_write_strikes
-from durabench.engines.live.points import Case, Role, cases_of, likeliest_first
+from durabench.engines.live.points import Case, cases_of, likeliest_first
 from durabench.engines.live.runner import Runner, aims_at, unreachable_states
 from durabench.engines.live.states import state_of, undisturbed_state
 from durabench.subjects.judge import CrashState
@@ -45,7 +45,7 @@ def every_kill(subject: Subject, scratch: Path, seed: int) -> Recording:
     def before(case: Case) -> PlannedState:
         return PlannedState(
             partial(killed_before, runner, case.at, calls),
-            required=case.certain and _stands_for_its_run(case),
+            required=case.certain and case.stands_for_its_run,
             smaller=lambda: map(before, filter(case.comes_earlier, cases)),
         )
 
@@ -84,11 +84,6 @@ def sampled_kills(subject: Subject, scratch: Path, seed: int, count: int) -> Rec
     recording = Recording.of([PlannedState(partial(open_state, kill), True) for kill in kills], [])
     recording.bound = "a sample of moments in the writing of one save"
     return recording
-
-
-def _stands_for_its_run(case: Case) -> bool:
-    """Return whether a kill there leaves none of a run of writes, or is the one that leaves some."""
-    return case.role in (Role.FIRST, Role.LAST) or (case.role is Role.MIDDLE and not case.repeat)
 
 
 def rehearse_kills(run: Attempt, listings: dict[int, int]) -> None:

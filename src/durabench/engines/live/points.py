@@ -45,6 +45,13 @@ class Case:
     #: A call after the last acknowledgement races the writer's end, and may not recur.
     certain: bool
 
+    @property
+    def stands_for_its_run(self) -> bool:
+        """Whether a crash there leaves none of a run of writes, or is the one that leaves some."""
+        return self.role in (Role.FIRST, Role.LAST) or (
+            self.role is Role.MIDDLE and not self.repeat
+        )
+
     def comes_earlier(self, other: "Case") -> bool:
         """Whether ``other`` is this very case in an earlier save."""
         same = (other.kind, other.role, other.repeat) == (self.kind, self.role, self.repeat)

@@ -43,7 +43,7 @@ def probe(
     strategy = candidate.strategy
     # A recipe starts and loads without writing, and our own tests crash its first save and recoveries.
     is_recipe = strategy.stateless and strategy.snippet is not None
-    if not is_recipe and set(settings.faults) & set(DEFAULT_FAULTS):
+    if not is_recipe and any(fault.local_like in DEFAULT_FAULTS for fault in settings.faults):
         yield from scenarios_and_leaks(candidate, settings)
 
 
@@ -106,7 +106,7 @@ def _models_power_cuts(candidate: StrategyCandidate, settings: SearchSettings) -
         return False
     if settings.engine:
         return settings.engine.name is EngineName.MODEL
-    return not any(storage.target.image for storage in candidate.cut_on)
+    return not any(storage.power_cut_engine for storage in candidate.cut_on)
 
 
 def _scenario(survey: RecoverySurvey, recovery: Recovery) -> Scenario:

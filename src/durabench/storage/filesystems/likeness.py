@@ -13,6 +13,7 @@ from pathlib import Path
 
 from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.schema import Target
+from durabench.records.targets import is_remote
 from durabench.storage.filesystems.making import check_mountable, new_filesystem
 from durabench.storage.filesystems.row import CannotCopyError, Features, Filesystem, query
 from durabench.storage.filesystems.spec import FILESYSTEMS, MOUNT_OPTION, FilesystemSpec
@@ -32,6 +33,14 @@ _SYNC_FL, _ENCRYPT_FL, _DIRSYNC_FL, _DAX_FL = 0x8, 0x800, 0x10000, 0x2000000
 _ATTRIBUTE_OPTIONS_OF_ALL = {_SYNC_FL: "sync", _DIRSYNC_FL: "dirsync"}
 
 
+def no_image_of_a_mount(target: Target) -> UntestableError:
+    return UntestableError(
+        f"No image can be made of {target.filesystem}, since another program serves it.",
+        "Test the mount itself with --other-client, or with --mount and --unmount. Only durabench plug "
+        "can show what a power cut does to its server.",
+    )
+
+
 def like_target(directory: Path, target: Target) -> FilesystemSpec:
     """Return a spec whose image has the features and mount options of ``target`` at ``directory``.
 
@@ -39,6 +48,8 @@ def like_target(directory: Path, target: Target) -> FilesystemSpec:
     raises ``UntestableError`` when no faithful image can be made.
     """
     names = ", ".join(FILESYSTEMS)
+    if is_remote(target):
+        raise no_image_of_a_mount(target)
     if target.filesystem not in FILESYSTEMS:
         raise UntestableError(
             f"No image can be made of {target.filesystem}.",

@@ -188,7 +188,9 @@ def options_except(reserved: str, example: str) -> Callable[[tuple[str, ...]], t
         options = tuple(option.removeprefix("--") for option in options)
         for option in options:
             if not MOUNT_OPTION.fullmatch(option) or option.endswith("=.."):
-                raise BadInputError(f"{quoted(option)} is not an option. Write them like {example}.")
+                raise BadInputError(
+                    f"{quoted(option)} is not an option. Write them like {example}."
+                )
             if re.fullmatch(reserved, option.partition("=")[0].replace("_", "-")):
                 raise BadInputError(
                     f"The option {quoted(option)} would change where the client connects, writes or "

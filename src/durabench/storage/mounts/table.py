@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from durabench.records.errors import UntestableError
 from durabench.storage.mounts.daemons import program_path
+from durabench.storage.mounts.nfs import NFS
 from durabench.storage.mounts.rclone import RCLONE
 from durabench.storage.mounts.s3fs import S3FS
 from durabench.storage.mounts.service import ServiceKind
 from durabench.storage.mounts.sshfs import SSHFS
 
-SERVICES = {kind.name: kind for kind in (SSHFS, S3FS, RCLONE)}
+SERVICES = {kind.name: kind for kind in (SSHFS, S3FS, RCLONE, NFS)}
 
 
 @dataclass(frozen=True)
