@@ -5,7 +5,10 @@ from collections import defaultdict
 from durabench.records.cells import CellResult, Level, Row, SearchResult
 from durabench.records.schema import SourceLine, Target
 from durabench.records.sizes import format_size
+from durabench.records.targets import is_served, why_not_durable
 from durabench.records.verdicts import EngineName, Fault, Verdict
+from durabench.report.analysis.cause_kinds import Cause
+from durabench.report.analysis.mounts import on_network
 from durabench.report.wording import listed
 from durabench.snippets.recipes import RECIPES
 
@@ -55,14 +58,28 @@ def target_title(name: str, target: Target) -> str:
         facts.append(target.filesystem)
     if target.image and "image" not in name:
         facts.append("loop image")
+    if is_served(target):
+        facts.append("test server")
     if target.volatile and target.filesystem != "tmpfs":
         facts.append("in memory")
     return f"{name} ({', '.join(facts)})" if facts else name
 
 
+def flush_word(*targets: Target) -> str:
+    """A flush must not be called durable on storage that may lose the data all the same."""
+    if any(map(why_not_durable, targets)):
+        return "written"
+    return "flushed" if any(map(on_network, targets)) else "durable"
+
+
 def cell_title(cell: CellResult) -> str:
     fault = "no fault" if cell.fault is Fault.NONE else cell.fault
     return f"{row_name(cell.row)} on {cell.row.target}, {fault}"
+
+
+def parties(cause: Cause) -> str:
+    """Write "the mount", or "the mount and the saver"."""
+    return listed(f"the {party}" for party in cause.at_fault)
 
 
 def line_name(source: SourceLine) -> str:

@@ -10,21 +10,16 @@ from enum import StrEnum
 
 from durabench.records.schema import Action, Event, SourceLine
 from durabench.report.analysis import statements
-from durabench.report.analysis.cause_kinds import Cause, CauseKind
+from durabench.report.analysis.cause_kinds import UNFLUSHED_DATA, Cause, CauseKind
 from durabench.report.analysis.data_causes import named
 from durabench.report.analysis.history import Touch, history, last_touch
 from durabench.report.analysis.unflushed import parent, unflushed_after, with_parents, within
 
 _MAKES_A_NAME: tuple[Action, ...] = ("rename", "link", "mkdir", "open")
 _WRITES: tuple[Action, ...] = ("write", "resize")
-_UNFLUSHED_DATA = (
-    CauseKind.RENAMES_BEFORE_FLUSH,
-    CauseKind.NEVER_FLUSHES_FILE,
-    CauseKind.WRITES_AFTER_FLUSH,
-)
 #: For each mistake, the kinds of call on its first file of which the last is the one to look at.
 _BLAMED_ACTIONS: dict[CauseKind, tuple[Action, ...]] = {
-    **dict.fromkeys(_UNFLUSHED_DATA, _WRITES),
+    **dict.fromkeys(UNFLUSHED_DATA, _WRITES),
     CauseKind.TRIPS_OVER_LEFTOVERS: _MAKES_A_NAME,
     CauseKind.COPIES_INTO_PLACE: ("open", *_WRITES),
     CauseKind.COPIES_INSTEAD_OF_RENAMING: ("open", *_WRITES),
@@ -84,7 +79,7 @@ def not_flushed(cause: Cause) -> str:
     """Say what the mistake left unflushed, or nothing if it is not about a flush."""
     if cause.other_kinds:
         return ""
-    if cause.kind in _UNFLUSHED_DATA:
+    if cause.kind in UNFLUSHED_DATA:
         return f"the data of {named(cause.paths)}"
     if cause.kind is CauseKind.NEVER_FLUSHES_DIRECTORY:
         names = "name" if len(cause.paths) == 1 else "names"
@@ -101,10 +96,12 @@ def additions(cause: Cause, events: Sequence[Event], before_fault: int) -> list[
     for path in cause.paths:
         if cause.kind is CauseKind.NEVER_FLUSHES_DIRECTORY:
             found.append(_flush_of_name(last_touch(path, before, *_MAKES_A_NAME), path))
-        elif cause.kind in _UNFLUSHED_DATA:
+        elif cause.kind is CauseKind.MOUNT_DROPS_DIRECTORY_FLUSH:
+            found.append(_flush_after_rename(cause.call, path))
+        elif cause.kind in UNFLUSHED_DATA:
             found.append(_flush_of_data(cause.kind, path, before))
             # Every file of a checkpoint is likely to lack the same, and this reads the whole trial.
-            if path == cause.paths[0]:
+            if path == cause.paths[0] and cause.directory_flush_helps:
                 found += _flushes_of_names(path, events, before)
     # One line of a loop may have made many of the files.
     by_line = {(one.source, one.place): one for one in reversed(found) if one}
@@ -156,6 +153,14 @@ def _flush_before_rename(rename: Touch, path: str) -> Addition | None:
     return Addition(
         Place.BEFORE, source, "fsync each file of the folder", f"{loops}\n        {each}"
     )
+
+
+def _flush_after_rename(rename: Event | None, path: str) -> Addition | None:
+    if not rename or not (source := rename.source):
+        return None
+    paths = statements.renamed_paths(source.text)
+    code = _fsync(paths[1]) if paths else _fsync("path", f"path is {path}")
+    return Addition(_after(source), source, f"fsync {path} under its new name", code)
 
 
 def _flushes_of_names(

@@ -1,7 +1,7 @@
 """The mistakes that a report can name as the cause of an unsafe crash state."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 
 from durabench.records.schema import Event
 
@@ -16,6 +16,7 @@ class CauseKind(Enum):
     HIDES_ERROR = auto()
     HIDES_ERROR_IN_LOAD = auto()
     NOT_RESET_AFTER_ERROR = auto()
+    HANGS_AFTER_ERROR = auto()
     WRITES_IN_LOAD = auto()
     TRIPS_OVER_LEFTOVERS = auto()
     COPIES_INTO_PLACE = auto()
@@ -39,6 +40,28 @@ class CauseKind(Enum):
     ORDERS_BY_TIME = auto()
     TRUSTS_DAMAGED_DATA = auto()
     HIDES_DAMAGE = auto()
+    MOUNT_KEEPS_DATA_ON_CLIENT = auto()
+    MOUNT_HIDES_ERROR = auto()
+    MOUNT_HANGS = auto()
+    SERVER_LOSES_FLUSHED_DATA = auto()
+    MOUNT_RENAMES_IN_STEPS = auto()
+    MOUNT_DROPS_DIRECTORY_FLUSH = auto()
+
+
+#: The mistakes that leave a file's data unflushed.
+UNFLUSHED_DATA = (
+    CauseKind.RENAMES_BEFORE_FLUSH,
+    CauseKind.NEVER_FLUSHES_FILE,
+    CauseKind.WRITES_AFTER_FLUSH,
+)
+
+
+class Party(StrEnum):
+    """Who can be at fault. The mount is the client with its options, or else a local filesystem."""
+
+    SAVER = "saver"
+    MOUNT = "mount"
+    SERVER = "server"
 
 
 @dataclass(frozen=True)
@@ -54,3 +77,7 @@ class Cause:
     other_kinds: tuple[CauseKind, ...] = ()
     #: The call that shows the mistake, if the kind and the paths do not tell which it is.
     call: Event | None = None
+    #: Who is at fault. There are two where each has a mistake of its own.
+    at_fault: tuple[Party, ...] = (Party.SAVER,)
+    #: It is false on a mount where the flush of a directory would have changed nothing.
+    directory_flush_helps: bool = True

@@ -7,12 +7,13 @@ them all. When none fits, the report gives no cause, since a wrong guess would s
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from durabench.records.schema import Event, Outcome, Target
 from durabench.records.targets import option_without_flushes
 from durabench.records.verdicts import NAMED_FAULTS, EngineName, Fault, Reason, Verdict
-from durabench.report.analysis import data_causes, job_causes, name_causes
-from durabench.report.analysis.cause_kinds import Cause, CauseKind
+from durabench.report.analysis import data_causes, job_causes, mount_causes, name_causes
+from durabench.report.analysis.cause_kinds import Cause, CauseKind, Party
 from durabench.report.analysis.crash_evidence import CrashEvidence
 from durabench.report.analysis.event_index import EventIndex
 from durabench.report.analysis.file_roles import NOTHING_WHOLE, FileRoles, file_roles
@@ -30,14 +31,37 @@ def likely_cause(
     target: Target | None = None,
     others: Sequence[Outcome] = (),
     roles: FileRoles | None = None,
+    survived_kills: bool = False,
 ) -> Cause | None:
     """Return the mistake that explains a crash state, or all those that may.
 
     ``events`` are the whole trial's, and ``others`` are the trial's other crash states. ``roles``
     is what the whole search shows about the files. Without it, only this trial's states are used.
+    ``survived_kills`` says that the same code passed a search of kills on the same target.
     """
     if not outcome.verdict.unsafe:
         return None
+    target = target or Target(name="", filesystem=outcome.filesystem)
+    local_rules = partial(_local_cause, events=events, target=target, others=others, roles=roles)
+    if not target.mount:
+        return local_rules(outcome)
+    if outcome.engine is EngineName.MOUNT and outcome.fault is not Fault.NONE:
+        cause = mount_causes.cause_on_a_mount(
+            outcome, events, target.mount, local_rules, survived_kills
+        )
+    else:
+        cause = local_rules(outcome)
+    return mount_causes.with_fix_for_a_mount(cause, target.mount) if cause else None
+
+
+def _local_cause(
+    outcome: Outcome,
+    events: Sequence[Event],
+    target: Target,
+    others: Sequence[Outcome],
+    roles: FileRoles | None,
+) -> Cause | None:
+    """Apply the rules for storage that keeps what a local disk does."""
     if outcome.fault is Fault.NONE:
         return (
             _changed_values(outcome)
@@ -60,7 +84,6 @@ def likely_cause(
         return job_causes.counted_on_failed_save(outcome, events)
     if cause := job_causes.after_failed_save(outcome, events):
         return cause
-    target = target or Target(name="", filesystem=outcome.filesystem)
     roles = roles or file_roles([(events, others)])
     cause = _cause_in_the_files(outcome, events, target, others, roles)
     before = events[: EventIndex(events).events_before(outcome)]
@@ -117,6 +140,7 @@ def _all_of(causes: list[Cause]) -> Cause | None:
         " ".join(dict.fromkeys(cause.fix for cause in causes)),
         tuple(cause.kind for cause in causes[1:]),
         causes[0].call,
+        tuple(dict.fromkeys(party for cause in causes for party in cause.at_fault)),
     )
 
 
@@ -187,6 +211,7 @@ def _flushes_disabled(crash: CrashEvidence) -> Cause | None:
         (),
         f"The filesystem is mounted with {option}, so fsync does not empty the drive's cache.",
         f"Mount it without {option}.",
+        at_fault=(Party.MOUNT,),
     )
 
 
@@ -208,4 +233,5 @@ def _no_journal(crash: CrashEvidence) -> Cause | None:
         f"The filesystem has no journal, so a cut during the rename over {data_causes.named(paths)} "
         "can lose both the old file and the new.",
         "Use a filesystem with a journal, or give each checkpoint a name of its own, as Saver does.",
+        at_fault=(Party.MOUNT,),
     )

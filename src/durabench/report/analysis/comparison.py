@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from durabench.records.cells import CellResult
 from durabench.records.errors import BadInputError
-from durabench.records.targets import why_not_durable
+from durabench.records.schema import Target
+from durabench.records.targets import is_served, why_not_durable
+from durabench.report.analysis.storage_rankings import kind_of
 from durabench.report.analysis.time_changes import TimeChange, time_changes
 from durabench.report.analysis.timings import timed_strategies, timing_groups
 from durabench.report.analysis.verdict_changes import VerdictChange, verdict_changes
@@ -88,15 +90,15 @@ def compare(old: Results, new: Results) -> Comparison:
 def compare_within(results: Results, old_target: str | None = None) -> Comparison:
     """Set one target of a single file against each of its peers.
 
-    With none named, it is the first that has a peer of its own kind. Images and directories are
-    compared with each other only if there is nothing else to compare.
+    With none named, it is the first that has a peer of its own kind. Images, served mounts and
+    directories are compared with each other only if there is nothing else to compare.
     """
     timed = [group.target for group in timing_groups(results)]
     names = list(dict.fromkeys(timed or results.targets))
 
     def peers(name: str) -> list[str]:
-        image = results.targets[name].image
-        return [other for other in names if other != name and results.targets[other].image == image]
+        kind = kind_of(results.targets[name])
+        return [o for o in names if o != name and kind_of(results.targets[o]) == kind]
 
     if old_target is None:
         old_target = next(filter(peers, names), names[0] if names else "")
@@ -147,7 +149,7 @@ def _paired_targets(old: Results, new: Results) -> list[tuple[str, str]]:
     pairs: list[tuple[str, str]] = []
     for fields in _PAIRING_FIELDS:
         old_keys, new_keys = (
-            {name: [getattr(target, field) for field in fields] for name, target in side.items()}
+            {name: _pairing_key(target, fields) for name, target in side.items()}
             for side in (old_left, new_left)
         )
         for key in old_keys.values():
@@ -158,6 +160,12 @@ def _paired_targets(old: Results, new: Results) -> list[tuple[str, str]]:
                 old_left = {name: old_left[name] for name in old_left if name not in old_names}
                 new_left = {name: new_left[name] for name in new_left if name not in new_names}
     return pairs
+
+
+def _pairing_key(target: Target, fields: tuple[str, ...]) -> list[object]:
+    """A served mount is paired only with one that has the same client and options."""
+    served_as = target.filesystem if is_served(target) else ""
+    return [served_as, *(getattr(target, field) for field in fields)]
 
 
 def _timed_only_in(ours: Results, theirs: Results, targets: list[tuple[str, str]]) -> list[str]:

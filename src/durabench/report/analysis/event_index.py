@@ -36,13 +36,17 @@ class EventIndex:
         later = [through for through, _ in self._acks if through > through_own]
         if later and (own or step < (self._acks[0][1] or 0)):
             count = min(count, later[0] - 1)
-        # What a job acknowledged after a failed call is not in the recording.
-        return count if outcome.fault is Fault.IO_ERROR else max(count, through_own)
+        # What a job acknowledged after a failed call or a dropped link is not in the recording.
+        went_on = outcome.fault in (Fault.IO_ERROR, Fault.LINK_LOSS)
+        return count if went_on else max(count, through_own)
 
 
 def failed_call(outcome: Outcome, events: Sequence[Event]) -> Event | None:
     """Return the call that was made to fail, if the fault was an I/O error."""
-    if outcome.fault is not Fault.IO_ERROR:
-        return None
+    return call_at(outcome, events) if outcome.fault is Fault.IO_ERROR else None
+
+
+def call_at(outcome: Outcome, events: Sequence[Event]) -> Event | None:
+    """Return the last call that had begun when the fault struck."""
     calls = (event for event in reversed(events) if event.kind == "call")
     return next((call for call in calls if call.position <= (outcome.position or 0)), None)

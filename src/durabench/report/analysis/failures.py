@@ -5,7 +5,7 @@ from functools import cached_property
 
 from durabench.records.cells import CellResult, Row, SearchResult
 from durabench.records.schema import Event, Outcome, Trial
-from durabench.records.verdicts import EngineName, Fault, Verdict
+from durabench.records.verdicts import EngineName, Fault, Verdict, worst
 from durabench.report.analysis.additions import Addition, additions, blamed_call
 from durabench.report.analysis.cause_kinds import Cause, CauseKind
 from durabench.report.analysis.causes import likely_cause
@@ -108,8 +108,9 @@ def _example(search: SearchResult, verdict: Verdict) -> Failure:
         alike = control.verdict is verdict and control.scenario in ("", search.scenario)
         if alike and Row.of(control) == Row.of(states[0]):
             events = next((t.events for t in search.file.trials if t.id == control.trial), [])
-            return Failure(search, (smallest or states)[0], likely_cause(control, events))
-    if states[0].fault is Fault.OVERLAP and _fails_under_kills(search):
+            cause = likely_cause(control, events, search.target)
+            return Failure(search, (smallest or states)[0], cause)
+    if states[0].fault is Fault.OVERLAP and _verdict_of_kills(search).unsafe:
         # Overlapping saves are killed too, and that may be all that is wrong here.
         return Failure(search, (smallest or states)[0], None)
     # The earlier a fault strikes in its trial, the fewer files there are to suspect.
@@ -131,13 +132,15 @@ def _example(search: SearchResult, verdict: Verdict) -> Failure:
 def _best_explained(
     states: list[Outcome], search: SearchResult, roles: FileRoles
 ) -> tuple[Outcome, Cause] | None:
-    explained = [(state, cause) for state in states if (cause := _cause_of(state, search, roles))]
+    survived_kills = bool(search.target.mount) and _verdict_of_kills(search) is Verdict.INTACT
+    causes = ((state, _cause_of(state, search, roles, survived_kills)) for state in states)
+    explained = [(state, cause) for state, cause in causes if cause]
     return min(explained, key=lambda pair: _vagueness(pair[1]), default=None)
 
 
-def _fails_under_kills(search: SearchResult) -> bool:
+def _verdict_of_kills(search: SearchResult) -> Verdict:
     row, kills = Row.of(search.outcomes[0]), search.file.outcomes
-    return any(o.fault is Fault.KILL and o.verdict.unsafe and Row.of(o) == row for o in kills)
+    return worst(o.verdict for o in kills if o.fault is Fault.KILL and Row.of(o) == row)
 
 
 def _vagueness(cause: Cause) -> tuple[int, int, int]:
@@ -149,7 +152,10 @@ def _states_of(trial: str, search: SearchResult) -> list[Outcome]:
     return [outcome for outcome in search.outcomes if outcome.trial == trial]
 
 
-def _cause_of(outcome: Outcome, search: SearchResult, roles: FileRoles) -> Cause | None:
+def _cause_of(
+    outcome: Outcome, search: SearchResult, roles: FileRoles, survived_kills: bool
+) -> Cause | None:
     trial = search.trials.get(outcome.trial)
     others = _states_of(outcome.trial, search)
-    return likely_cause(outcome, trial.events if trial else [], search.target, others, roles)
+    events = trial.events if trial else []
+    return likely_cause(outcome, events, search.target, others, roles, survived_kills)

@@ -1,13 +1,28 @@
-"""Chooses, among the strategies that are safe on a target, the ones to recommend."""
+"""Chooses, among the strategies that are safe on a target, the ones to recommend.
+
+On a mount where none is safe, it chooses among those that are safe on the client: see ``mount_limits``.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
 from durabench.records.cells import Level, Row
+from durabench.records.schema import MountFacts
 from durabench.records.targets import why_not_durable
+from durabench.records.verdicts import Fault
 from durabench.report.analysis.fair_times import fair_ranking, fair_times, taken_in_turns
 from durabench.report.analysis.intervals import Ranking
-from durabench.report.analysis.timings import Measure, StrategyTimings, TimingGroup, timing_groups
+from durabench.report.analysis.mount_causes import client_keeps_data
+from durabench.report.analysis.mount_limits import cause_in_the_client, safe_on_the_client
+from durabench.report.analysis.mounts import server_loses_flushed_data
+from durabench.report.analysis.timings import (
+    Measure,
+    StrategyTimings,
+    TimingGroup,
+    measure_of_arrival,
+    timing_groups,
+)
+from durabench.report.labels import parties
 from durabench.report.load.results import Results
 
 
@@ -16,6 +31,7 @@ class FastestStrategy:
     """The safe strategy with the lowest median of one measure."""
 
     timings: StrategyTimings
+    measure: Measure
     #: The next fastest safe strategy, if the rounds do not show that it is really slower.
     close_second: StrategyTimings | None = None
     #: Why the rounds do not show that.
@@ -30,6 +46,10 @@ class Recommendation:
     least_stall: FastestStrategy | None = None
     soonest_durable: FastestStrategy | None = None
     why_none: str = ""
+    #: The two are safe only on the client, and the second is the one soonest at the server.
+    limited: bool = False
+    #: If no power cut was judged and those two may not flush all they must, the fastest that does.
+    flushes_everything: StrategyTimings | None = None
 
     @property
     def recommended(self) -> list[StrategyTimings]:
@@ -53,26 +73,69 @@ def recommend(results: Results) -> list[Recommendation]:
     return [max(candidates, key=_usefulness) for candidates in by_target.values()]
 
 
-def _usefulness(recommendation: Recommendation) -> tuple[bool, int, int, int]:
+def _usefulness(recommendation: Recommendation) -> tuple[bool, bool, int, int, int]:
     """Prefer a group that has a safe strategy, then one that compares more, then the largest."""
     group = recommendation.group
-    return bool(recommendation.recommended), len(group.strategies), group.size_bytes, group.ranks
+    found = bool(recommendation.recommended), not recommendation.limited
+    return *found, len(group.strategies), group.size_bytes, group.ranks
 
 
 def _recommend_from(group: TimingGroup, results: Results) -> Recommendation:
+    in_turns = taken_in_turns(results.files_that_timed([group.target]))
     if safe := [t for t in group.strategies if results.safety.level_of(t.row) is Level.SAFE]:
-        in_turns = taken_in_turns(results.files_that_timed([group.target]))
         least_stall = _fastest(safe, "stall_s", in_turns)
         return Recommendation(group, least_stall, _fastest(safe, "durable_s", in_turns))
+    facts = results.targets[group.target].mount
+    if facts and (usable := _usable_on_a_mount(group, facts, results)):
+        measure = measure_of_arrival(usable)
+        both = _fastest(usable, "stall_s", in_turns), _fastest(usable, measure, in_turns)
+        doubted = [one.timings for one in both if _may_skip_a_flush(one.timings.row, results)]
+        careful = [t for t in usable if doubted and _is_proven(t.row, results)]
+        fallback = min(careful, key=lambda timings: timings.median_s(measure), default=None)
+        return Recommendation(group, *both, limited=True, flushes_everything=fallback)
     return Recommendation(group, why_none=_why_none_is_safe(group, results))
 
 
+def _usable_on_a_mount(
+    group: TimingGroup, facts: MountFacts, results: Results
+) -> list[StrategyTimings]:
+    """Leave out those that a power cut is known to harm, unless it would harm them all."""
+    safety = results.safety
+    usable = [timings for timings in group.strategies if safe_on_the_client(timings.row, safety)]
+    unharmed = [t for t in usable if not safety.evidence(t.row, Fault.POWER_CUT).verdict.unsafe]
+    return unharmed if unharmed and not server_loses_flushed_data(facts) else usable
+
+
+def _is_proven(row: Row, results: Results) -> bool:
+    return any(search.strategy.proven for search in results.safety.cell(row, Fault.KILL).searches)
+
+
+def _may_skip_a_flush(row: Row, results: Results) -> bool:
+    cuts = results.safety.evidence(row, Fault.POWER_CUT)
+    return cuts.level is Level.UNKNOWN and not _is_proven(row, results)
+
+
+def _fault_of_the_mount(group: TimingGroup, results: Results) -> str:
+    """Say what the mount does to every strategy, if that is why none can be named."""
+    if not (facts := results.targets[group.target].mount):
+        return ""
+    if facts.survives_client_loss is False:
+        cause = client_keeps_data(facts)
+        return f"No strategy is safe on it. {cause.explanation} {cause.fix}"
+    found = [cause_in_the_client(timings.row, results.safety) for timings in group.strategies]
+    if not (found[0] and all(found)):
+        return ""
+    blame = f"Every strategy timed here can fail, through the fault of {parties(found[0])}."
+    return f"{blame} {found[0].explanation} {found[0].fix}"
+
+
 def _why_none_is_safe(group: TimingGroup, results: Results) -> str:
-    if why := why_not_durable(results.targets[group.target]):
+    target = results.targets[group.target]
+    if why := why_not_durable(target) or _fault_of_the_mount(group, results):
         return why
     if all(results.safety.level_of(timings.row) is Level.UNSAFE for timings in group.strategies):
-        # Without a journal, a rename over the old file can lose both versions.
-        safer = "saver" if results.targets[group.target].journal is False else "durable"
+        # On a mount, or without a journal, a rename over the old file can lose both versions.
+        safer = "saver" if target.mount or target.journal is False else "durable"
         return f"Every strategy timed here can lose data. Try --strategy {safer}."
     if not all(file.complete for file in results.sources if group.target in file.targets):
         return "The run was cut short, so no strategy is known to be safe."
@@ -84,11 +147,11 @@ def _fastest(
 ) -> FastestStrategy:
     best, *others = sorted(strategies, key=lambda timings: timings.median_s(measure))
     if not others:
-        return FastestStrategy(best)
+        return FastestStrategy(best, measure)
     second = others[0]
     ranking = fair_ranking(*(fair_times(t.measured(measure), in_turns) for t in (second, best)))
     if ranking is Ranking.SLOWER:
-        return FastestStrategy(best)
+        return FastestStrategy(best, measure)
     # The medians and the interval can disagree about which is faster, and then neither is trusted.
     doubt = Ranking.TOO_CLOSE if ranking is Ranking.FASTER else ranking
-    return FastestStrategy(best, second, doubt)
+    return FastestStrategy(best, measure, second, doubt)

@@ -1,7 +1,8 @@
 """Ranks the targets of a result against each other, to say which disk or filesystem wins.
 
 All targets of a ranking are judged by one strategy, or else it would rank the strategies. An image has
-a cost of its own, so images are ranked only with images, and directories only with directories.
+a cost of its own, so images are ranked only with images, and directories only with directories. So has
+a mount that durabench serves on loopback. A mount's time runs until the server has the checkpoint.
 """
 
 from collections import defaultdict
@@ -9,10 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from durabench.records.cells import Level
-from durabench.records.targets import why_not_durable
+from durabench.records.schema import Target
+from durabench.records.targets import is_served, why_not_durable
 from durabench.report.analysis.fair_times import FairTimes, fair_ranking, fair_times, taken_in_turns
 from durabench.report.analysis.intervals import Ranking
-from durabench.report.analysis.timings import StrategyTimings, TimingGroup, timing_groups
+from durabench.report.analysis.timings import (
+    StrategyTimings,
+    TimingGroup,
+    measure_of_arrival,
+    timing_groups,
+)
 from durabench.report.load.results import Results
 
 
@@ -82,12 +89,17 @@ def against(times: FairTimes, leader: FairTimes) -> Ranking:
     return Ranking.TOO_CLOSE if disagree else ranking
 
 
+def kind_of(target: Target) -> tuple[bool, bool]:
+    """Return a key that is equal for targets whose times can be set against each other."""
+    return target.image, is_served(target)
+
+
 def storage_rankings(results: Results) -> list[StorageRanking]:
-    """Return at most one ranking each for directories and images, with one rank and with several."""
-    kinds: dict[tuple[bool, bool], list[TimingGroup]] = defaultdict(list)
+    """Return at most one ranking for each kind of target, with one rank and with several."""
+    kinds: dict[tuple[object, ...], list[TimingGroup]] = defaultdict(list)
     for group in timing_groups(results):
         if group.strategies:
-            kinds[results.targets[group.target].image, group.ranks > 1].append(group)
+            kinds[kind_of(results.targets[group.target]), group.ranks > 1].append(group)
     return [ranking for groups in kinds.values() if (ranking := _ranking_of(groups, results))]
 
 
@@ -117,7 +129,7 @@ def _entrants(strategies: list[StrategyTimings], results: Results) -> list[Entra
             timings,
             level=results.safety.level_of(timings.row),
             durable=not why_not_durable(results.targets[timings.row.target]),
-            save=fair_times(timings.measured("durable_s"), in_turns),
+            save=fair_times(timings.measured(measure_of_arrival([timings])), in_turns),
             restore=fair_times(restores, in_turns) if restores else None,
         )
         entrants.append(entrant)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from durabench.records.targets import why_not_durable
 from durabench.report.analysis.fair_times import FairTimes, fair_ranking, fair_times, taken_in_turns
 from durabench.report.analysis.intervals import Ranking, Ratio, ratio
 from durabench.report.analysis.timings import Measure, TimingGroup, timing_groups
-from durabench.report.labels import strategy_name
+from durabench.report.labels import flush_word, strategy_name
 from durabench.report.load.results import Results
 
 
@@ -37,11 +36,10 @@ class TimeChange:
 
 def time_changes(old: Results, old_target: str, new: Results, new_target: str) -> list[TimeChange]:
     """Return each time that both targets have for the same size of bank and number of ranks."""
-    # A flush must not be called durable on storage that would lose the data all the same.
-    volatile = why_not_durable(old.targets[old_target]) or why_not_durable(new.targets[new_target])
     labels: dict[Measure, str] = {
         "stall_s": "stall",
-        "durable_s": "written" if volatile else "durable",
+        "durable_s": flush_word(old.targets[old_target], new.targets[new_target]),
+        "at_server_s": "at server",
         "restore_s": "restore",
     }
     shapes = {file.run.bank.shape for file in [*old.sources, *new.sources] if file.run.bank}

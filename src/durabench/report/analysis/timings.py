@@ -19,7 +19,7 @@ from durabench.report.analysis.intervals import TICK_S
 from durabench.report.load.results import Results
 
 #: The name of a field of ``Timing`` by which strategies can be ranked.
-Measure = Literal["stall_s", "durable_s", "restore_s"]
+Measure = Literal["stall_s", "durable_s", "at_server_s", "restore_s"]
 
 #: A save counts as blocking if it is acknowledged within this long after ``save`` returns.
 _BLOCKING_WITHIN_S = 1e-3
@@ -47,14 +47,21 @@ class StrategyTimings:
         return self.median_s("restore_s") if self.samples("restore_s") else None
 
     @property
+    def at_server_s(self) -> float | None:
+        """It is unknown unless every round's checkpoint was seen to arrive."""
+        known = all(t.at_server_s is not None for t in self.rounds)
+        return self.median_s("at_server_s") if known else None
+
+    @property
     def restore_warm(self) -> bool:
         """Whether any restore may have read its files from the page cache."""
         return any(t.restore_s is not None and not t.restore_cold for t in self.rounds)
 
     @property
     def lag_s(self) -> float:
-        """The median time from the return of ``save`` until the data is durable."""
-        return median(max(0.0, t.durable_s - t.stall_s) for t in self.rounds)
+        """The median time from the return of ``save`` until the data is flushed, and at any server."""
+        ends_s = ((t.stall_s, max(t.durable_s, t.at_server_s or 0)) for t in self.rounds)
+        return median(max(0.0, end_s - stall_s) for stall_s, end_s in ends_s)
 
     @property
     def blocking(self) -> bool:
@@ -79,6 +86,12 @@ class StrategyTimings:
         return sorted(self.rounds, key=lambda t: t.durable_s)[(len(self.rounds) - 1) // 2]
 
 
+def measure_of_arrival(strategies: Iterable[StrategyTimings]) -> Measure:
+    """Return the measure by which these are ranked: the time to the server, if all have one."""
+    known = all(timings.at_server_s is not None for timings in strategies)
+    return "at_server_s" if known else "durable_s"
+
+
 def _peak(values: Iterable[int | None]) -> int | None:
     return max((value for value in values if value is not None), default=None)
 
@@ -93,7 +106,7 @@ class TimingGroup:
     target: str
     size_bytes: int
     ranks: int
-    #: The strategy that is durable soonest comes first.
+    #: The strategy that is durable, or at the server, soonest comes first.
     strategies: list[StrategyTimings] = field(default_factory=list)
     #: The raw writes, by their I/O mode.
     baselines: dict[str, list[Baseline]] = field(default_factory=dict)
@@ -131,7 +144,7 @@ def timing_groups(results: Results) -> list[TimingGroup]:
         return groups.setdefault(key, TimingGroup(*key))
 
     strategies = _by_strategy(results.sources, sustained=False)
-    for timings in sorted(strategies, key=lambda timings: timings.median_s("durable_s")):
+    for timings in sorted(strategies, key=lambda t: t.at_server_s or t.median_s("durable_s")):
         group_of(timings.rounds[0]).strategies.append(timings)
     for file in results.sources:
         for baseline in file.baselines:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from statistics import median, quantiles
 
-from durabench.records.schema import Note
+from durabench.records.schema import Note, Target
 from durabench.records.sizes import GIB, MIB
 from durabench.report.analysis.leaks import leak_warnings
 from durabench.report.analysis.load_summary import LoadSummary
+from durabench.report.analysis.mounts import on_network
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup, timing_groups
 from durabench.report.labels import row_name
 from durabench.report.load.results import Results
@@ -19,6 +20,8 @@ _IMPOSSIBLE_FLUSH_BYTES_PER_S = 30 * GIB
 #: A smaller write may fit in a drive's power-protected cache, where an instant flush is honest.
 _SMALLEST_CHECKED_FLUSH_BYTES = 32 * MIB
 _MOST_STRATEGIES_NAMED = 3
+_CHECK_THE_DISK = "Check the mount options and any virtual disk's cache, or try `durabench plug`."
+_CHECK_THE_CLIENT = "Go by the time to the server, and by the verdicts under client-loss."
 
 
 def recorded_warnings(results: Results) -> list[Note]:
@@ -32,7 +35,7 @@ def all_warnings(results: Results) -> list[Note]:
     """Return the recorded notes, followed by whatever looks wrong in the timings."""
     notes = [*recorded_warnings(results), *_about_load(results)]
     for group in timing_groups(results):
-        notes += _about_timings(group, in_memory=results.targets[group.target].volatile)
+        notes += _about_timings(group, results.targets[group.target])
     return list(dict.fromkeys(notes))
 
 
@@ -45,14 +48,14 @@ def _about_load(results: Results) -> Iterator[Note]:
             )
 
 
-def _about_timings(group: TimingGroup, in_memory: bool) -> Iterator[Note]:
+def _about_timings(group: TimingGroup, target: Target) -> Iterator[Note]:
     where = f"{group.target} at {group.size_label}"
     if noisy := _names([timings for timings in group.strategies if _is_noisy(timings)]):
         yield Note(
             message=f"Noise on {where}: the rounds of {noisy} vary by over {_NOISY_SPREAD:.0%}.",
             remedy="Stop other work on the machine, and raise --rounds.",
         )
-    if in_memory:
+    if target.volatile:
         return  # Warm reads and instant flushes are to be expected there.
     if warm := _names([timings for timings in group.strategies if timings.restore_warm]):
         yield Note(
@@ -68,7 +71,7 @@ def _about_timings(group: TimingGroup, in_memory: bool) -> Iterator[Note]:
             yield Note(
                 message=f"A flush too fast to be real on {where}: {duration(flush_s)}. Unless the "
                 "storage writes through, something under it ignores fsync.",
-                remedy="Check the mount options and any virtual disk's cache, or try `durabench plug`.",
+                remedy=_CHECK_THE_CLIENT if on_network(target) else _CHECK_THE_DISK,
             )
 
 

@@ -8,7 +8,14 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from durabench.records.results import ResultFile
-from durabench.records.schema import Target
+from durabench.records.schema import MountFacts, Target
+
+_PROBED = {
+    "survives_client_loss",
+    "survives_power_cut",
+    "survives_with_second_flush",
+    "on_link_loss",
+}
 
 
 def with_merged_targets(files: list[ResultFile]) -> list[ResultFile]:
@@ -73,11 +80,14 @@ def _identity(file: ResultFile, target: Target) -> tuple[object, ...]:
     return (
         *(file.label, target.name, target.filesystem, target.mount_options, device),
         *(target.volatile, target.image, target.asked, machine.kernel, machine.cpu, machine.cores),
+        (target.mount.access, target.mount.summary) if target.mount else None,
     )
 
 
 def _can_pool(file: ResultFile, name: str, other: ResultFile, other_name: str) -> bool:
     """Whether the records of two targets with the same identity may be counted together."""
+    if _behave_differently(file.targets[name].mount, other.targets[other_name].mount):
+        return False
     timed, other_timed = _what_was_timed(file, name), _what_was_timed(other, other_name)
     if timed and other_timed and _bank_shape(file) != _bank_shape(other):
         return False
@@ -88,6 +98,14 @@ def _can_pool(file: ResultFile, name: str, other: ResultFile, other_name: str) -
     # What one release of a library does says nothing about another release.
     versions, other_versions = file.run.machine.libraries, other.run.machine.libraries
     return all(versions[key] == other_versions[key] for key in versions.keys() & other_versions)
+
+
+def _behave_differently(first: MountFacts | None, second: MountFacts | None) -> bool:
+    """A client's options may show in nothing else. A run probes only the faults that it was asked for."""
+    if not (first and second):
+        return False
+    ours, theirs = (facts.model_dump(exclude_defaults=True) for facts in (first, second))
+    return any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys() & _PROBED)
 
 
 def _is_copy(first: ResultFile, second: ResultFile) -> bool:

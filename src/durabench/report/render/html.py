@@ -16,6 +16,7 @@ from durabench.report.blocks import Bullets, Code, Line, Table
 from durabench.report.labels import (
     FAULT_NAMES,
     cell_title,
+    parties,
     row_name,
     target_title,
     verdict_words,
@@ -42,7 +43,7 @@ _FLAG = re.compile(r"(?<!\S)(--[a-z][a-z-]*)")
 #: The functions that the templates call.
 _HELPERS = (
     *(cell_title, coverage_words, search_groups, row_name, target_title, verdict_words),
-    *(code_to_add, failure_facts, failure_headline, replay_command, timeline),
+    *(code_to_add, failure_facts, failure_headline, parties, replay_command, timeline),
 )
 
 

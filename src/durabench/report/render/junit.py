@@ -24,6 +24,7 @@ from durabench.report.sections.failures import (
     failure_headline,
     replay_command,
 )
+from durabench.report.sections.mounts import limits_of_mounts
 from durabench.report.sections.safety import SAVER_ALONE, judges_saver_alone
 from durabench.report.sections.warnings import incomplete_run_lines
 from durabench.report.wording import printable
@@ -107,7 +108,9 @@ def _case(cell: CellResult, target_name: str, saver_alone: bool, warnings: list[
     searches = (line for group in search_groups(cell) for line in group_lines(group))
     place = SAVER_ALONE if saver_alone else f"Target: {cell.row.target}"
     warned = (f"Warning: {note.message} {note.remedy}" for note in warnings)
-    SubElement(case, "system-out").text = _lines(*searches, place, *warned)
+    tested = {cell.row.target: cell.searches[0].target} if cell.searches else {}
+    untested = (f"Not tested: {text}" for text in limits_of_mounts(tested))
+    SubElement(case, "system-out").text = _lines(*searches, place, *untested, *warned)
     return case
 
 

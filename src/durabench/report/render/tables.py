@@ -41,12 +41,12 @@ def timings_table(results: Results) -> pd.DataFrame:
     rows = [
         _fields(file, timing, _TIMING_COLUMNS)
         + [timing.phases_s.get(phase) for phase in _PHASES]
-        + [bool(competitors(timing.load)) if shares(timing.load) else None]
+        + [bool(competitors(timing.load)) if shares(timing.load) else None, timing.at_server_s]
         for file in results.sources
         for timing in file.timings
     ]
     phases = [f"{phase}_s" for phase in _PHASES]
-    return _frame(rows, [*_TIMING_COLUMNS, *_ORIGIN_COLUMNS, *phases, "busy_host"])
+    return _frame(rows, [*_TIMING_COLUMNS, *_ORIGIN_COLUMNS, *phases, "busy_host", "at_server_s"])
 
 
 def outcomes_table(results: Results) -> pd.DataFrame:

@@ -18,6 +18,7 @@ from durabench.report.load.results import Results
 from durabench.report.sections.answers import answers
 from durabench.report.sections.coverage import searched_section
 from durabench.report.sections.failures import failure_section
+from durabench.report.sections.mounts import mount_section
 from durabench.report.sections.recovery import full_grid, short_grid
 from durabench.report.sections.safety import conclusion_section, unknown_section
 from durabench.report.sections.setup import headline
@@ -63,6 +64,7 @@ def recovery_summary(results: Results) -> RenderableType:
     sections = [
         *full_grid(safety),
         *searched_section(safety),
+        *mount_section(safety.targets),
         *failure_section(safety),
         *unknown_section(safety),
         *warnings_section(recorded_warnings(results)),

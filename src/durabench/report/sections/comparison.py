@@ -25,6 +25,7 @@ from durabench.report.blocks import (
 )
 from durabench.report.labels import engines_and_sizes, row_name, verdict_words
 from durabench.report.load.results import Results
+from durabench.report.sections.mounts import mount_facts
 from durabench.report.sections.setup import run_facts, target_facts
 from durabench.report.sections.warnings import incomplete_run_lines, warnings_section
 from durabench.report.wording import MISSING, counted, duration, listed
@@ -173,6 +174,8 @@ def _facts_of_target(results: Results, name: str) -> dict[str, str]:
     for file in results.sources:
         if name in file.targets:
             facts += target_facts(file.targets[name]).items()
+            if mount := file.targets[name].mount:
+                facts += mount_facts(mount).items()
             direct = (t for t in file.timings if t.target == name and t.io_mode == "direct")
             facts += [("Direct I/O by", timing.strategy) for timing in direct]
     return _by_name(facts)

@@ -2,11 +2,17 @@
 
 from durabench.records.safety import Safety
 from durabench.records.schema import Event, Outcome
-from durabench.records.verdicts import Fault, Verdict
+from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.analysis.additions import Addition, not_flushed
 from durabench.report.analysis.failures import Failure, chief_failures
 from durabench.report.blocks import Block, Bullets, Code, Line, Section, Tone, sections_of
-from durabench.report.labels import cell_title, engines_and_sizes, line_and_text, line_with_callers
+from durabench.report.labels import (
+    cell_title,
+    engines_and_sizes,
+    line_and_text,
+    line_with_callers,
+    parties,
+)
 from durabench.report.wording import clipped, counted, printable, shell_word
 
 #: The start of a loader's error is its useful part. The CSV table has the whole of it.
@@ -61,6 +67,8 @@ def failure_facts(failure: Failure) -> list[tuple[str, str]]:
         facts += [("When", outcome.point), ("Steps", _steps(outcome))]
     facts += [("Found", detail), ("Failed call", _made_by(failure.failed_call))]
     if cause := failure.cause:
+        if failure.search.target.mount:
+            facts.append(("At fault", parties(cause)))
         facts.append(("Likely cause", cause.explanation))
         if failure.blamed_call is not failure.failed_call:
             facts.append(("Your code", _made_by(failure.blamed_call)))
@@ -86,11 +94,12 @@ def _made_by(call: Event | None) -> str:
 
 def _in_a_sentence(outcome: Outcome) -> str:
     point = outcome.point
-    sentence = (
-        f"{_FAULT_SUBJECTS[outcome.fault]} {point}."
-        if _is_a_time(outcome)
-        else f"{point[0].upper()}{point[1:]}."
-    )
+    if not _is_a_time(outcome):
+        sentence = f"{point[0].upper()}{point[1:]}."
+    elif outcome.fault is Fault.POWER_CUT and outcome.engine is EngineName.MOUNT:
+        sentence = f"The server loses power {point}."
+    else:
+        sentence = f"{_FAULT_SUBJECTS[outcome.fault]} {point}."
     if outcome.acked_step is None:
         return sentence
     if outcome.loaded_step is not None:

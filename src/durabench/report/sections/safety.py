@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from durabench.records.cells import Level
 from durabench.records.safety import Safety
 from durabench.records.schema import Target
+from durabench.records.targets import mount_faults_of
 from durabench.records.verdicts import DEFAULT_FAULTS, Fault
 from durabench.report.analysis.coverage import Coverage
 from durabench.report.analysis.timings import timing_groups
 from durabench.report.blocks import Block, Code, Line, Section, Tone, sections_of
 from durabench.report.labels import cell_title
 from durabench.report.load.results import Results
+from durabench.report.sections.mounts import limits_of_mounts
 from durabench.report.wording import clipped, counted, listed
 
 _MOST_GAPS_PER_CELL = 3
@@ -36,7 +38,12 @@ def conclusion_section(safety: Safety) -> list[Section]:
     blocks: list[Block] = [_conclusion_line(safety)]
     if judges_saver_alone(safety.targets):
         blocks.append(Line(SAVER_ALONE))
+    blocks += _untested_on_mounts(safety)
     return [Section("Conclusion", blocks)]
+
+
+def _untested_on_mounts(safety: Safety) -> list[Line]:
+    return [Line(text, "Not tested:") for text in limits_of_mounts(safety.targets)]
 
 
 def conclusion_lines(results: Results) -> list[Line]:
@@ -74,7 +81,8 @@ def _conclusion(safety: Safety) -> str:
     if safety.level is Level.UNKNOWN:
         return "No loss was seen, but the evidence does not show that there is none."
     faults = [fault for fault in safety.faults if fault is not Fault.NONE]
-    untried = [fault for fault in DEFAULT_FAULTS if fault not in faults]
+    of_mounts = (fault for target in safety.targets.values() for fault in mount_faults_of(target))
+    untried = [fault for fault in (*DEFAULT_FAULTS, *of_mounts) if fault not in faults]
     under = f"under {listed(faults)}" if faults else "with no fault"
     text = f"Every state was intact {under}."
     searches = [s for cell in safety.cells if cell.fault in faults for s in cell.searches]

@@ -5,6 +5,7 @@ from durabench.records.schema import BankFacts, Target
 from durabench.report.analysis.load_summary import LoadSummary
 from durabench.report.blocks import Section, Table, TableRow
 from durabench.report.load.results import Results
+from durabench.report.sections.mounts import mount_blocks
 from durabench.report.wording import counted, listed, size
 
 #: An ISO 8601 time begins with its date.
@@ -80,7 +81,10 @@ def _known(facts: dict[str, str]) -> dict[str, str]:
 
 
 def setup_section(results: Results) -> list[Section]:
-    return [Section("Set-up", [_setup_table(file) for file in results.sources])]
+    blocks = (
+        b for file in results.sources for b in (_setup_table(file), *mount_blocks(file.targets))
+    )
+    return [Section("Set-up", list(blocks))]
 
 
 def _setup_table(file: ResultFile) -> Table:

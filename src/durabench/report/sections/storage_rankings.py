@@ -16,8 +16,8 @@ _DOUBTS = {
 }
 _FLAWS = {Level.UNSAFE: "is unsafe", Level.UNKNOWN: "was not shown to be safe"}
 _LEGEND = (
-    f"Targets are ranked by one strategy, with a {CONFIDENCE:.0%} confidence interval. An image has a "
-    "cost of its own, so it is never ranked against a directory."
+    f"Targets are ranked by one strategy, with a {CONFIDENCE:.0%} confidence interval. An image or a "
+    "test server has a cost of its own, so it is never ranked against a directory."
 )
 
 
@@ -35,8 +35,13 @@ def winner_line(ranking: StorageRanking) -> Line:
     return Line(text, f"{leader.target} leads, on speed alone.", Tone.DOUBTFUL)
 
 
+def _place(entrant: Entrant) -> str:
+    at_server = entrant.timings.at_server_s is not None
+    return f"the server of {entrant.target}" if at_server else entrant.target
+
+
 def _saves(ranking: StorageRanking, leader: Entrant) -> str:
-    times = listed(f"{duration(e.save.median_s)} on {e.target}" for e in ranking.entrants)
+    times = listed(f"{duration(e.save.median_s)} on {_place(e)}" for e in ranking.entrants)
     text = f"With {strategy_name(leader.timings.row)}, a save is written and flushed in {times}"
     doubts = [
         words.format(targets=listed(targets), rounds=FEWEST_ROUNDS)
@@ -77,7 +82,7 @@ def _table(ranking: StorageRanking) -> Table:
 def _table_row(entrant: Entrant, leader: Entrant) -> TableRow:
     level = entrant.level if entrant.durable else f"{entrant.level} (volatile)"
     row: TableRow = [
-        entrant.target,
+        _place(entrant),
         TableEntry(level, Tone(entrant.level)),
         duration(entrant.save.median_s),
         duration(entrant.restore.median_s) if entrant.restore else MISSING,

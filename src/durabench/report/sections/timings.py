@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from durabench.records.safety import Safety
 from durabench.records.schema import Target
 from durabench.records.targets import why_not_durable
+from durabench.report.analysis.mounts import on_network
 from durabench.report.analysis.storage_rankings import storage_rankings
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup, timing_groups
 from durabench.report.blocks import Block, Line, Section, Table, TableEntry, TableRow, Tone
-from durabench.report.labels import strategy_name, target_title
+from durabench.report.labels import flush_word, strategy_name, target_title
 from durabench.report.load.results import Results
 from durabench.report.sections.storage_rankings import ranking_blocks
 from durabench.report.wording import MISSING, counted, duration, listed, rate, size
@@ -20,6 +21,11 @@ _LEGEND = (
     "wanted search ran on this storage or on something that stands for it, tried all of its required "
     "states, and found every state intact. Unsafe: some state was not intact. Unknown: anything else."
 )
+_LEGEND_FOR_MOUNTS = (
+    "On a network mount, Flushed is only until the client answered, and speeds go by that. At server: "
+    "until the server had the whole checkpoint. Safe there also takes the loss of the client and of the "
+    "link."
+)
 
 
 def timing_section(results: Results, wide: bool = True) -> list[Section]:
@@ -29,7 +35,10 @@ def timing_section(results: Results, wide: bool = True) -> list[Section]:
     if not blocks:
         return []
     rankings = ranking_blocks(storage_rankings(results))
-    return [Section("Timings", [*blocks, Line(_LEGEND, aside=True), *rankings])]
+    blocks.append(Line(_LEGEND, aside=True))
+    if any(on_network(results.targets[group.target]) for group in groups):
+        blocks.append(Line(_LEGEND_FOR_MOUNTS, aside=True))
+    return [Section("Timings", [*blocks, *rankings])]
 
 
 def group_title(group: TimingGroup, target: Target) -> str:
@@ -47,12 +56,17 @@ def _group_blocks(group: TimingGroup, safety: Safety, wide: bool) -> Iterator[Bl
 
 
 def _table(group: TimingGroup, safety: Safety, title: str, wide: bool) -> Table:
-    # A flush must not be called durable on storage that would lose the data all the same.
-    flushed = "Written" if why_not_durable(safety.targets[group.target]) else "Durable"
+    target = safety.targets[group.target]
+    flushed = flush_word(target).capitalize()
     headers = ["Strategy", "Safety", "Stall", flushed, "Restore", "Of raw"]
     if wide:
         headers += ["Speed", "Range", "Extra memory", "Peak disk"]
     rows = [_table_row(timings, group, safety)[: len(headers)] for timings in group.strategies]
+    if target.mount:
+        column = headers.index("Restore")
+        headers.insert(column, "At server")
+        for row, timings in zip(rows, group.strategies, strict=True):
+            row.insert(column, duration(timings.at_server_s))
     counts = [len(timings.rounds) for timings in group.strategies]
     rounds = counted(max(counts), "round")
     if min(counts) < max(counts):

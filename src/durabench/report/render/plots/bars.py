@@ -23,6 +23,8 @@ _FILLS: dict[Level, dict[str, Any]] = {
 }
 #: The time before the acknowledgement that no drawn phase covers, and durabench's own flush after it.
 _OTHER, _FINAL_FLUSH = "other or unsplit", "final_flush"
+#: On a mount, the time after that flush until the server had the checkpoint.
+_UPLOAD = "on to the server"
 #: The colour and the hatch of each segment of a bar, from left to right.
 _SEGMENTS = {
     Phase.SNAPSHOT: (canvas.YELLOW, "...."),
@@ -33,6 +35,7 @@ _SEGMENTS = {
     Phase.DELETE: (canvas.PURPLE, "\\\\\\\\"),
     _OTHER: (canvas.LIGHT_GREY, ""),
     _FINAL_FLUSH: ("white", "xxxx"),
+    _UPLOAD: (canvas.VERMILION, "----"),
 }
 _MOST_BARS = 100
 #: A plot is as tall as its title, axis and legend, plus so much for each bar.
@@ -72,6 +75,7 @@ def _segments_s(timing: Timing) -> dict[str, float]:
     segments_s = {name: timing.phases_s.get(name, 0) for name in _SEGMENTS}
     segments_s[_OTHER] = max(0, timing.ack_s - sum(segments_s.values()))
     segments_s[_FINAL_FLUSH] = max(0, timing.durable_s - timing.ack_s)
+    segments_s[_UPLOAD] = max(0, (timing.at_server_s or 0) - timing.durable_s)
     return segments_s
 
 

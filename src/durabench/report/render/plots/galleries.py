@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from durabench.records.targets import why_not_durable
+from durabench.report.analysis.mounts import on_network
 from durabench.report.analysis.recommendations import recommend
 from durabench.report.load.results import Results
 from durabench.report.render.plots.bars import phases_plot, share_of_raw_plot
@@ -29,6 +30,8 @@ def strategy_galleries(results: Results) -> list[Gallery]:
     """Plot the strategies against each other, in each group that a recommendation comes from."""
     recommendations, targets = recommend(results), results.targets
     durable = [r for r in recommendations if not why_not_durable(targets[r.group.target])]
+    on_mounts = [r for r in durable if on_network(targets[r.group.target])]
+    on_disks = [r for r in durable if not on_network(targets[r.group.target])]
     groups = [recommendation.group for recommendation in recommendations]
     with_phases = [g for g in groups if any(t.median_round.phases_s for t in g.strategies)]
     with_raw_speed = [group for group in groups if group.baselines and group.size_bytes]
@@ -37,7 +40,13 @@ def strategy_galleries(results: Results) -> list[Gallery]:
             "Stall against time to durable",
             "Lower left is better. A save on the dotted line blocks until it is durable. In a crowd, "
             "only the recommended, plain torch.save (overwrite) and the best of the rest are named.",
-            scatter_plots(durable, results.safety),
+            scatter_plots(on_disks, results.safety),
+        ),
+        (
+            "Stall against time to the server",
+            "Lower left is better. A save above the dotted line returns before the server has it. Where "
+            "that time is unknown, the time until the client had answered a flush is drawn.",
+            scatter_plots(on_mounts, results.safety),
         ),
         (
             "Where the time goes",

@@ -12,6 +12,7 @@ from durabench.report.wording import duration, round_duration, size
 
 
 def what_a_save_costs(recommendations: list[Recommendation], safety: Safety) -> list[Block]:
+    shown = [timings for r in recommendations for timings in _worth_showing(r)]
     rows: list[TableRow] = [
         [
             _name_entry(timings.row, safety),
@@ -20,10 +21,14 @@ def what_a_save_costs(recommendations: list[Recommendation], safety: Safety) -> 
             size(timings.extra_memory_bytes),
             size(timings.peak_disk_bytes),
         ]
-        for recommendation in recommendations
-        for timings in _worth_showing(recommendation)
+        for timings in shown
     ]
     headers = ["Strategy", "Stall", "Then safe after", "Extra memory", "Peak disk"]
+    if any(timings.at_server_s is not None for timings in shown):
+        column = headers.index("Then safe after")
+        headers.insert(column, "At the server in")
+        for row, timings in zip(rows, shown, strict=True):
+            row.insert(column, duration(timings.at_server_s))
     return [Table(headers, rows, number_columns=range(1, len(headers)))] if rows else []
 
 
@@ -64,13 +69,15 @@ def how_often_to_save(
     if not rows:
         return [Line("This is projected only for a recommended strategy, and there is none.")]
     scaled = ", and times that grow in step with size" if job.checkpoint_bytes else ""
+    limited = any(recommendation.limited for recommendation in recommendations)
+    survived = "It counts only the failures that the strategy survives. " if limited else ""
     headers = ["Strategy", "Checkpoint", "Stall", "Save every", "Goodput"]
     return [
         Table(headers, rows, number_columns=range(1, len(headers))),
         Line(
             "Goodput is the share of time in useful training, with a failure every "
             f"{round_duration(job.mtbf_s)} and a restart of {round_duration(job.restart_s)}{scaled}. "
-            "See `durabench report` --checkpoint-size, --mtbf and --restart.",
+            f"{survived}See `durabench report` --checkpoint-size, --mtbf and --restart.",
             aside=True,
         ),
     ]

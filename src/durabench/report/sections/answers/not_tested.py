@@ -15,6 +15,7 @@ from durabench.report.analysis.untested import (
 from durabench.report.blocks import Block, Bullets, Line
 from durabench.report.labels import row_name
 from durabench.report.load.results import Results
+from durabench.report.sections.mounts import limits_of_mounts
 from durabench.report.wording import clipped, counted, listed, size
 
 _FAULT_PLURALS = {
@@ -35,6 +36,7 @@ _TERMS = {
     "bank": "The bank is the test checkpoint.",
     "live": "The live engine makes real faults.",
     "block engine": "The block engine cuts the power under a disk image.",
+    "mount engine": "The mount engine takes away a mount's client, link or server.",
     "model": "The model simulates what any filesystem may do.",
 }
 #: These three keep the list short enough for the first screen.
@@ -45,7 +47,8 @@ _SCALE_TOLERANCE = 0.005
 
 def what_was_not_tested(results: Results) -> list[Block]:
     gaps = _gaps(results)
-    texts = [*gaps, *_limits_of_searches(results), *_limits_of_workload(results)]
+    texts = [*gaps, *limits_of_mounts(results.targets)]
+    texts += [*_limits_of_searches(results), *_limits_of_workload(results)]
     texts = texts or ["Everything that durabench can test was tested."]
     bullets = Bullets([Line(text) for text in texts])
     terms = [text for term, text in _TERMS.items() if re.search(rf"\b{term}\b", " ".join(gaps))]
