@@ -1,15 +1,19 @@
 """A directory's files held in memory, from which the same directory can be made any number of times."""
 
+import itertools
+import math
 import os
 import stat
 import time
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from durabench.records.errors import UntestableError
 from durabench.records.sizes import GIB, format_size
+from durabench.system.linux.fuse_limits import is_deleted_name, unless_refused
 
 #: A directory that is still changing is read again, up to this many times.
 _MOST_READINGS = 50
@@ -19,6 +23,10 @@ _MOST_BYTES = GIB
 _PAUSE_S, _MOST_PAUSES = 0.001, 12
 #: Only the newest files are worth a tick each. The times of older ones may be equal.
 _MOST_ORDERED = 16
+_SECOND_NS = 10**9
+
+#: For each file that must not be opened, by its relative path, what gives its bytes from its size.
+Unclosed = Mapping[str, Callable[[int], bytes]]
 
 
 @dataclass(frozen=True)
@@ -46,20 +54,31 @@ class DirectoryCopy:
     origin: Path
 
     @classmethod
-    def of(cls, directory: Path, earlier: "DirectoryCopy | None" = None) -> "DirectoryCopy":
+    def of(
+        cls,
+        directory: Path,
+        earlier: "DirectoryCopy | None" = None,
+        unclosed: Unclosed | None = None,
+    ) -> "DirectoryCopy":
         """Copy a directory. The bytes that it has in common with an ``earlier`` copy are held once.
 
         Another thread of a paused writer may be finishing a call, so a reading counts only if nothing
         has changed by its end.
         """
-        known = {file.inode: file.data for file in earlier.files.values()} if earlier else {}
+        known: dict[int | str, bytes] = {}
+        for name, file in earlier.files.items() if earlier else ():
+            known[name] = known[file.inode] = file.data
+        unclosed = unclosed or {}
         for _ in range(_MOST_READINGS):
             with suppress(FileNotFoundError, NotADirectoryError):
-                listed = dict(listing(directory))
+                listed = _listing_with(directory, unclosed)
                 _check_size(listed.values())
-                files = {p: _read(directory / p, status, known) for p, status in listed.items()}
-                if _versions(listed.items()) == _versions(listing(directory)):
-                    return cls(files, directory)
+                files = {
+                    path: _read(directory, path, status, known, unclosed)
+                    for path, status in listed.items()
+                }
+                if _versions(listed) == _versions(_listing_with(directory, unclosed)):
+                    return cls(_numbered_apart(files, listed), directory)
         raise UntestableError(
             "The directory kept changing while the writer was paused.",
             "Let nothing but the strategy write there.",
@@ -74,6 +93,12 @@ class DirectoryCopy:
         """Whether some file holds the directory's own path, and so would be wrong anywhere else."""
         origin = os.fsencode(self.origin)
         return any(origin in f.data for f in self.files.values() if stat.S_ISREG(f.mode))
+
+    @property
+    def may_hide_links(self) -> bool:
+        """Whether two files are equal, and so may be hard links on a mount that does not show them."""
+        files = {f.inode: f.data for f in self.files.values() if stat.S_ISREG(f.mode) and f.data}
+        return len(set(files.values())) < len(files)
 
     @property
     def order(self) -> tuple[str, ...]:
@@ -100,7 +125,8 @@ class DirectoryCopy:
     def restore(self, directory: Path) -> None:
         """Make the files in the empty ``directory``. An absolute link into the origin leads there too."""
         first_paths: dict[int, Path] = {}
-        for name, file in self.files.items():
+        # Files are written oldest first, which keeps the order of their times where none can be set.
+        for name, file in sorted(self.files.items(), key=lambda item: _turn_of(item[1])):
             path = directory / name
             if stat.S_ISDIR(file.mode):
                 path.mkdir()
@@ -119,8 +145,10 @@ class DirectoryCopy:
         for name, file in reversed(list(self.files.items())):
             path = directory / name
             if path.lstat().st_mode != file.mode:
-                path.chmod(stat.S_IMODE(file.mode))
-        self._restore_times(directory)
+                with unless_refused():
+                    path.chmod(stat.S_IMODE(file.mode))
+        with unless_refused():
+            self._restore_times(directory)
 
     def _restore_times(self, directory: Path) -> None:
         """Some loaders resume from the file with the latest ``st_mtime``, or the latest ``st_ctime``."""
@@ -132,6 +160,8 @@ class DirectoryCopy:
                 changed_ns = path.lstat().st_ctime_ns
                 if changed_ns > last_ns or number < len(order) - _MOST_ORDERED:
                     break
+                if changed_ns == time_ns or not changed_ns % _SECOND_NS:
+                    break  # The mount has no such time of its own, or only one in whole seconds.
                 # From Linux 6.13 on, a time that has just been read advances at once.
                 if tries:
                     time.sleep(_PAUSE_S)
@@ -146,11 +176,40 @@ class DirectoryCopy:
 def listing(directory: Path, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
     """Yield each relative path with its status, parents first."""
     for name in sorted(os.listdir(directory / prefix)):
+        if is_deleted_name(name):
+            continue
         path = os.path.join(prefix, name)
         status = os.lstat(directory / path)
         yield path, status
         if stat.S_ISDIR(status.st_mode):
             yield from listing(directory, path)
+
+
+def _listing_with(directory: Path, unclosed: Unclosed) -> dict[str, os.stat_result]:
+    """s3fs does not list a new file until it has been closed."""
+    listed = dict(listing(directory))
+    for path in unclosed.keys() - listed.keys():
+        with suppress(FileNotFoundError):
+            listed[path] = os.lstat(directory / path)
+    return dict(sorted(listed.items(), key=lambda item: item[0].split(os.sep)))
+
+
+def _numbered_apart(
+    files: Mapping[str, CopiedFile], listed: Mapping[str, os.stat_result]
+) -> dict[str, CopiedFile]:
+    """Give a number of its own to each file that shares one, and yet is no hard link."""
+    counts = Counter(file.inode for file in files.values())
+    unused = itertools.count(max(counts, default=0) + 1)
+    return {
+        path: replace(file, inode=next(unused))
+        if counts[file.inode] > 1 and listed[path].st_nlink <= 1
+        else file
+        for path, file in files.items()
+    }
+
+
+def _turn_of(file: CopiedFile) -> float:
+    return -math.inf if stat.S_ISDIR(file.mode) else file.time_ns
 
 
 def _check_size(statuses: Iterable[os.stat_result]) -> None:
@@ -161,18 +220,26 @@ def _check_size(statuses: Iterable[os.stat_result]) -> None:
         )
 
 
-def _versions(listed: Iterable[tuple[str, os.stat_result]]) -> list[tuple[str, int, int, int]]:
-    return [(path, status.st_ino, status.st_size, status.st_mtime_ns) for path, status in listed]
+def _versions(listed: Mapping[str, os.stat_result]) -> list[tuple[str, int, int, int]]:
+    return [(path, now.st_ino, now.st_size, now.st_mtime_ns) for path, now in listed.items()]
 
 
-def _read(path: Path, status: os.stat_result, known: Mapping[int, bytes]) -> CopiedFile:
-    data = b""
-    if stat.S_ISREG(status.st_mode):
+def _read(
+    directory: Path,
+    name: str,
+    status: os.stat_result,
+    known: Mapping[int | str, bytes],
+    unclosed: Unclosed,
+) -> CopiedFile:
+    """``known`` holds the bytes of an earlier copy, by inode and by name."""
+    path, data = directory / name, b""
+    if contents := unclosed.get(name):
+        data = contents(status.st_size)
+    elif stat.S_ISREG(status.st_mode):
         data = path.read_bytes()
     elif stat.S_ISLNK(status.st_mode):
         data = os.fsencode(os.readlink(path))
-    if known.get(status.st_ino) == data:
-        data = known[status.st_ino]
+    data = next((known[key] for key in (status.st_ino, name) if known.get(key) == data), data)
     return CopiedFile(
         status.st_mode,
         data,

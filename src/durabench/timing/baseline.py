@@ -18,6 +18,7 @@ from durabench.banks.spec import TensorSpec
 from durabench.checkpoint.files import flush_file
 from durabench.checkpoint.io.memory import round_up
 from durabench.records.sizes import MIB
+from durabench.system.linux.fuse_limits import unless_refused
 from durabench.system.processes.groups import barrier
 
 _WRITE_BYTES = 4 * MIB
@@ -53,25 +54,35 @@ def raw_write(path: Path, size_bytes: int, seed: int, direct: bool) -> Raw | Non
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | (os.O_DIRECT if direct else 0)
         with open(os.open(path, flags), "wb", buffering=0) as file:
-            return _timed(file.fileno(), data, direct)
+            started_s = time.perf_counter()
+            _write(file.fileno(), data, in_parallel=direct and _set_size(file.fileno(), len(data)))
+            written_s = time.perf_counter()
+            flush_file(file.fileno())
+        # The close counts as part of the flush, since some mounts finish their upload only then.
+        return Raw(written_s - started_s, time.perf_counter() - written_s)
     except OSError as error:
         if direct and error.errno in (errno.EINVAL, errno.EOPNOTSUPP):
             return None
         raise
 
 
-def _timed(descriptor: int, data: memoryview, direct: bool) -> Raw:
+def _set_size(descriptor: int, size_bytes: int) -> bool:
+    """Return whether the size could be set. The kernel runs writes that extend a file one at a time."""
+    with unless_refused():
+        os.ftruncate(descriptor, size_bytes)
+        return True
+    return False
+
+
+def _write(descriptor: int, data: memoryview, in_parallel: bool) -> None:
     def write(offset: int) -> None:
         end = min(offset + _WRITE_BYTES, len(data))
         while offset < end:
-            offset += os.pwrite(descriptor, data[offset:end], offset)
+            # A mount that only streams refuses pwrite, even at the end of the file.
+            part = data[offset:end]
+            offset += (
+                os.pwrite(descriptor, part, offset) if in_parallel else os.write(descriptor, part)
+            )
 
-    started_s = time.perf_counter()
-    if direct:
-        # The kernel runs writes that extend a file one at a time, so set the size first.
-        os.ftruncate(descriptor, len(data))
-    with ThreadPoolExecutor(_DIRECT_THREADS if direct else 1) as threads:
+    with ThreadPoolExecutor(_DIRECT_THREADS if in_parallel else 1) as threads:
         list(threads.map(write, range(0, len(data), _WRITE_BYTES)))
-    written_s = time.perf_counter()
-    flush_file(descriptor)
-    return Raw(written_s - started_s, time.perf_counter() - written_s)

@@ -11,13 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from durabench.engines.live.mirror import Mirror
 from durabench.engines.timeline import Timeline
 from durabench.records.errors import BadInputError
 from durabench.records.schema import Action, SourceLine
 from durabench.records.verdicts import Reason
 from durabench.subjects.blame import NotToBlameError, Workplace, check_not_held_up
+from durabench.subjects.directory_copy import DirectoryCopy
 from durabench.subjects.subject import Progress, StillRunningError, Subject
 from durabench.system.linux.cache import flush_tree
+from durabench.system.linux.fuse_limits import on_fuse
 from durabench.system.processes.children import ChildError, ChildRaisedError
 from durabench.system.processes.source_lines import source_of
 from durabench.system.processes.symptoms import Symptoms, errors_named_in
@@ -103,6 +106,8 @@ class Attempt:
         self.error_lost = False
         #: It may give the paths of each call other names, before anything sees them.
         self.renamed: Callable[[FileCall], FileCall] = lambda call: call
+        #: What the writer has written, once ``prepare_to_copy`` has found that to be needed.
+        self.mirror: Mirror | None = None
         self._subject = subject
         #: The call at which the fault strikes has got its answer.
         self._struck = False
@@ -127,6 +132,22 @@ class Attempt:
             return self.error_lost
         printed = errors_named_in(self.writer.output.decode(errors="replace"))
         return errno.EINTR in failure.symptoms.error_numbers | printed
+
+    def prepare_to_copy(self) -> None:
+        """Call this before the first call is released, in a run that pauses all writes on FUSE."""
+        self.mirror = Mirror(self.directory) if on_fuse(self.directory) else None
+
+    def copy(self, earlier: DirectoryCopy | None = None) -> DirectoryCopy:
+        """Copy the directory without disturbing the writer, which must be paused or gone."""
+        return (
+            self.mirror.copy(earlier) if self.mirror else DirectoryCopy.of(self.directory, earlier)
+        )
+
+    def inode_of(self, call: FileCall) -> int:
+        """Return the ``inode`` that a ``copy`` gives the file of a call on a descriptor."""
+        if self.mirror:
+            return self.mirror.number_of(call.places[0])
+        return os.stat(call.notification.first_path()).st_ino
 
     def calls(self) -> Iterator[PausedCall]:
         """Yield each call until the writer ends. Release one before asking for the next."""
@@ -159,6 +180,11 @@ class Attempt:
 
     def release(self, paused: PausedCall, error_number: int = 0) -> None:
         """Let the call run, or make it return ``error_number`` without running."""
+        if self.mirror and not error_number:
+            self.mirror.before(paused.call)
+        if self.mirror and self.mirror.closes(paused.call):
+            self.writer.close_early(paused.call)
+            self.mirror.damage_closed_files()
         if not self.writer.fail(paused.call, error_number):
             # The call never ran. If the writer makes it again, it must get the same id.
             self._seen[paused.id.kind] -= 1
@@ -224,7 +250,7 @@ def attempt(
     """
     directory = scratch / "live"
     place = Workplace(directory, subject.size_bytes, subject.room_bytes)
-    fails_again = partial(_fails_undisturbed, subject, scratch / "again")
+    fails_again = partial(fails_undisturbed, subject, scratch / "again")
     start = partial(_run, subject, directory, strike, must_pause, selection, prepare, explained)
     try:
         run = start(restart_calls=False)
@@ -270,6 +296,13 @@ def _run(
         run = Attempt(writer, subject, directory, explained)
         strike(run)
         writer.kill()
+    if writer.child.survived:
+        raise NotToBlameError(
+            "The writer outlived SIGKILL, as a process does that waits for a mount that has hung.",
+            "Restart the mount, and run again.",
+        )
+    if run.mirror:
+        run.mirror.damage_closed_files(writer_gone=True)
     return run
 
 
@@ -285,7 +318,7 @@ def _check_restarted(run: Attempt) -> None:
         )
 
 
-def _fails_undisturbed(subject: Subject, directory: Path) -> bool:
+def fails_undisturbed(subject: Subject, directory: Path) -> bool:
     """Return whether the writer fails in one more run, with no fault."""
     try:
         run = _run(subject, directory, Attempt.run_to_end, must_pause=False, restart_calls=True)

@@ -1,12 +1,13 @@
 """The control run, in which the writer saves with no fault at all."""
 
-import errno
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from durabench.engines.engine import PlannedState, Recording
 from durabench.engines.live.attempt import Attempt, Strike, attempt
+from durabench.engines.live.refusals import refusal_behind
+from durabench.engines.live.refusals import refusal_text as refusal_text
 from durabench.engines.live.states import undisturbed_state
 from durabench.records.verdicts import Reason
 from durabench.subjects.judge import CrashState
@@ -14,10 +15,6 @@ from durabench.subjects.judgement import without_path
 from durabench.subjects.subject import Subject
 from durabench.system.processes.children import ChildError
 from durabench.system.syscalls.selection import CHANGES, Selection
-
-_CALLS_ON_TWO_PATHS = ("rename", "link", "symlink")
-#: These errors mean a refusal whatever the call, so they need no probe.
-_NOT_SUPPORTED = {errno.ENOSYS, errno.EOPNOTSUPP}
 
 
 def control_run(
@@ -33,6 +30,12 @@ def control_run(
     ``follow`` lets the writer's calls run, and ``state_of`` gives the state to be judged afterwards.
     """
 
+    def unsupported(error: ChildError | None) -> CrashState | None:
+        if not (error and (refusal := refusal_behind(error, subject, scratch, refused))):
+            return None
+        trouble = without_path(f"{refusal}: the writer {error}", scratch / "live")
+        return CrashState(None, reason=Reason.CALL_REFUSED, trouble=trouble)
+
     @contextmanager
     def open_state() -> Iterator[CrashState]:
         try:
@@ -40,36 +43,11 @@ def control_run(
         except ChildError as error:
             trouble = without_path(f"with no fault, the first save {error}", scratch / "live")
             failed = CrashState(None, reason=Reason.WRITER_FAILED, trouble=trouble)
-            yield _refusal(error, refused, scratch / "live") or failed
+            yield unsupported(error) or failed
             return
         recording.events = run.timeline.events
         run.point = f"after {run.progress.saves_acked} saves, with no fault"
-        yield _refusal(run.writer.failure, refused, run.directory) or state_of(run)
+        yield unsupported(run.writer.failure) or state_of(run)
 
     recording = Recording.of([PlannedState(open_state, required=True)], [])
     return recording
-
-
-def refusal_text(call: str, reason: str) -> str:
-    return f"the target refuses {call} ({reason})"
-
-
-def _refusal(
-    error: ChildError | None, refused: Mapping[str, str], directory: Path
-) -> CrashState | None:
-    """Recognise a strategy that needs a refused call, because it fails as the probe of that call did.
-
-    A call is named only if its probe could have raised this very error.
-    """
-    if error is None:
-        return None
-    calls = [call for call, reason in refused.items() if reason and reason in str(error)]
-    if not calls and not error.symptoms.error_numbers & _NOT_SUPPORTED:
-        return None
-    # Python writes an error about two paths with an arrow between them.
-    fitting = [call for call in calls if (call in _CALLS_ON_TWO_PATHS) == (" -> " in str(error))]
-    refusal = "the target refuses a call that the strategy needs"
-    if fitting:
-        refusal = refusal_text(" or ".join(fitting), refused[fitting[0]])
-    trouble = without_path(f"{refusal}: the writer {error}", directory)
-    return CrashState(None, reason=Reason.CALL_REFUSED, trouble=trouble)

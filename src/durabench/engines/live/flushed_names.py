@@ -15,6 +15,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from durabench.engines.live.flushed_copies import unless_gone
+from durabench.engines.live.mirror import Mirror
+from durabench.system.linux.fuse_limits import unless_refused
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.calls import FileCall
 
@@ -44,7 +46,8 @@ class NameChange:
 class FlushedNames:
     """Keeps what is needed to undo each change of name that no flush has covered yet."""
 
-    def __init__(self, directory: Path, copies: Path) -> None:
+    def __init__(self, directory: Path, copies: Path, mirror: Mirror | None = None) -> None:
+        self._mirror = mirror
         self._directory = directory.resolve()
         self._copies = copies
         self._numbers = itertools.count()
@@ -176,7 +179,7 @@ class FlushedNames:
         for_good = self._save_ended and (deletes or os.path.lexists(path))
         if os.path.lexists(path) and not for_good:
             earlier = self._copies / str(next(self._numbers))
-            if not _copy(path, earlier):
+            if not _copy(path, earlier, self._mirror):
                 return
         self._changes.append(NameChange(path, source, earlier, deletes, for_good=for_good))
 
@@ -203,14 +206,20 @@ def take_back(changes: list[NameChange]) -> None:
                 _copy(change.earlier, path)
 
 
-def _copy(path: Path, copy: Path) -> bool:
+def _copy(path: Path, copy: Path, mirror: Mirror | None = None) -> bool:
     """Copy a folder, a file or a symbolic link. Return false for anything else."""
     if _is_folder(path):
-        shutil.copytree(path, copy, symlinks=True)
+        copy.mkdir()
+        for child in path.iterdir():
+            _copy(child, copy / child.name, mirror)
+    elif mirror and path.is_file() and not path.is_symlink():
+        copy.write_bytes(mirror.read(path))
     elif path.is_file() or path.is_symlink():
-        shutil.copy2(path, copy, follow_symlinks=False)
+        shutil.copyfile(path, copy, follow_symlinks=False)
     else:
         return False
+    with unless_refused():
+        shutil.copystat(path, copy, follow_symlinks=False)
     return True
 
 

@@ -119,12 +119,14 @@ class Injection:
         at = self._error.case.at
         remove_tree(self._copies)
         self._copies.mkdir()
+        run.prepare_to_copy()
+        self._mirror = run.mirror
         self._flushed: FlushedCopies | None = None
         self._names: FlushedNames | None = None
-        if at.call.action in ("flush", "close"):
+        if at.call.action in ("flush", "close") and not run.mirror:
             self._flushed = FlushedCopies(run.directory, self._copies / "flushed")
         if at.call.action == "flush" or self._rehearsed.opens_to_flush(at):
-            self._names = self._names_class(run.directory, self._copies / "names")
+            self._names = self._names_class(run.directory, self._copies / "names", run.mirror)
         # Each call is a sign of life, so a writer that retries for ever needs a limit of its own.
         self._retrying = Patience([run.writer.child.pid], self._rehearsed.limit_s)
         self._struck: PausedCall | None = None
@@ -169,7 +171,7 @@ class Injection:
             and not self._acked_since(run)
             and (lost := names.lost_in_a_power_cut())
         ):
-            snapshot = DirectoryCopy.of(run.directory, self._stops[-1].snapshot)
+            snapshot = run.copy(self._stops[-1].snapshot)
             point = f"{run.point}; the job then went on, and lost power before {paused}"
             trouble = "the next save deleted files while the failed one's names were not durable"
             output, passed = bytes(run.writer.output), len(run.passed)
@@ -178,8 +180,8 @@ class Injection:
             )
 
     def _damage(self, paused: PausedCall) -> None:
-        if self._flushed and paused.call.action in ("flush", "close"):
-            self._flushed.discard(paused.call)
+        if (files := self._flushed or self._mirror) and paused.call.action in ("flush", "close"):
+            files.discard(paused.call)
         if self._names:
             self._names.fail(paused.call, paused.save)
 
@@ -231,9 +233,7 @@ class Injection:
             reason, trouble = Reason.HID_ERROR, "it hid the error and acknowledged the step"
         snapshot = None
         if self._takes_snapshots:
-            snapshot = DirectoryCopy.of(
-                run.directory, self._stops[-1].snapshot if self._stops else None
-            )
+            snapshot = run.copy(self._stops[-1].snapshot if self._stops else None)
         lost = self._names.lost() if self._names and acked_since else []
         return Stop(
             snapshot, lost, bytes(run.writer.output), point, len(run.passed), reason, trouble

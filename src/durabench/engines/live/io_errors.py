@@ -54,7 +54,7 @@ def every_error(subject: Subject, scratch: Path, seed: int) -> Recording:
             run.release(paused)
 
     rehearsal = runner.run(rehearse, EVERYTHING, explained=True)
-    calls, unreachable = rehearsal.passed, unreachable_states(rehearsal)
+    calls, unreachable = rehearsal.passed, unreachable_states(rehearsal, runner.on_fuse)
     # Pausing slows each call, so a save that starts again after an error needs more than its limit.
     limit_s = subject.timeout_s + _REHEARSALS_TO_RETRY * (time.monotonic() - began_s)
     rehearsed = Rehearsed(calls, limit_s, frozenset(paused.call.paths for paused in calls))
@@ -104,7 +104,8 @@ class _ErrorSearch:
 
     def _state_after(self, error: PlannedError) -> CrashState:
         runner, at = self._runner, error.case.at
-        for aim in aims_at(at, self._rehearsed.calls, error.lasting or self._synchronous):
+        every_write = error.lasting or self._synchronous or runner.on_fuse
+        for aim in aims_at(at, self._rehearsed.calls, every_write):
             copies = runner.scratch / "copies"
             injection = Injection(error, aim.id, self._rehearsed, copies, runner.takes_snapshots)
             run = runner.run(injection.strike, aim.selection)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from durabench.engines.engine import PlannedState
 from durabench.engines.live.attempt import Attempt, CallId, PausedCall, Strike, attempt
+from durabench.engines.live.mirror import unmirrored
 from durabench.records.errors import UntestableError
 from durabench.records.sizes import MIB
 from durabench.subjects.directory_copy import DirectoryCopy
 from durabench.subjects.judge import CrashState
 from durabench.subjects.subject import Subject
+from durabench.system.linux.fuse_limits import on_fuse
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.selection import FileOffset, Selection
 
@@ -29,6 +31,8 @@ class Runner:
         #: The folder of this process. A lane has one of its own.
         self.scratch = scratch
         self.takes_snapshots = subject.size_bytes <= MOST_SNAPSHOT_BYTES
+        #: Snapshots then come from a mirror, which must see every write.
+        self.on_fuse = on_fuse(scratch)
         #: A checkpoint may hold its own path, so each folder has a starting state of its own.
         self._starts: dict[Path, DirectoryCopy] = {}
 
@@ -58,7 +62,9 @@ class Runner:
             start.restore(directory)
         else:
             self.subject.prepare(directory)
-            self._starts[directory] = DirectoryCopy.of(directory)
+            start = DirectoryCopy.of(directory)
+            if not (self.on_fuse and start.may_hide_links):
+                self._starts[directory] = start
 
 
 @dataclass(frozen=True)
@@ -90,18 +96,22 @@ def aims_at(wanted: PausedCall, calls: list[PausedCall], every_write: bool = Fal
     return [Aim(replace(wide.selection, writes=call.action == "write"), wanted.id), wide]
 
 
-def unreachable_states(rehearsal: Attempt) -> list[PlannedState]:
+def unreachable_states(rehearsal: Attempt, mirrored: bool = False) -> list[PlannedState]:
     """Return a required state that cannot be made, if the writer has calls that cannot be paused.
 
     It goes last among the required states, so that a failure in any of the others is still found.
+    ``mirrored`` says that its states rest on a mirror, which cannot see a store to a mapped file.
     """
     queue = rehearsal.writer.bypasses.queue
+    maps_unseen = mirrored and rehearsal.writer.bypasses.maps_files
 
     def refuse() -> AbstractContextManager[CrashState]:
+        if not queue:
+            raise unmirrored("writes through mmap")
         raise UntestableError(
             f"The writer submits requests through {queue}, where the live engine can neither pause "
             "nor fail them.",
             "Test it with ordinary reads and writes, if it has a setting for that.",
         )
 
-    return [PlannedState(refuse, required=True)] if queue else []
+    return [PlannedState(refuse, required=True)] if queue or maps_unseen else []

@@ -15,8 +15,11 @@ from durabench.engines.model.states import TreeEntry
 from durabench.engines.model.trace import DIRECTORY_NAME, PERMISSION_BITS
 from durabench.engines.model.trace_builder import printable
 from durabench.records.sizes import KIB, MIB
+from durabench.system.linux.fuse_limits import is_deleted_name, on_fuse, unless_refused
 
 _CHUNK_BYTES, _BUFFER_BYTES = MIB, 64 * KIB
+#: A FUSE mount may take neither a seek nor a truncation, so a hole up to this size is written there.
+_MOST_FILLED_BYTES = 256 * MIB
 _IS_KIND = {"file": stat.S_ISREG, "directory": stat.S_ISDIR, "symlink": stat.S_ISLNK}
 
 
@@ -26,6 +29,7 @@ def build(items: list[TreeEntry], data: BinaryIO, root: Path) -> None:
     Every path is created inside a directory that this function made, so no symlink is followed.
     """
     first_paths: dict[int, bytes] = {}
+    filled_bytes = _MOST_FILLED_BYTES if on_fuse(root.parent) else 0
     for item in items:
         path = _path(root, item)
         if item.number in first_paths:
@@ -35,7 +39,7 @@ def build(items: list[TreeEntry], data: BinaryIO, root: Path) -> None:
         elif item.node.kind == "symlink":
             os.symlink(_target(root, item), path)
         else:
-            _write(item, data, path)
+            _write(item, data, path, filled_bytes)
         first_paths.setdefault(item.number, path)
     # The subject may have removed its directory, but the loader still needs one to look in.
     if not os.path.lexists(root / DIRECTORY_NAME):
@@ -44,9 +48,11 @@ def build(items: list[TreeEntry], data: BinaryIO, root: Path) -> None:
     # directory's mode may forbid entering it.
     for item in reversed(items[1:]):
         path = _path(root, item)
-        os.utime(path, ns=(item.time_ns, item.time_ns), follow_symlinks=False)
+        with unless_refused():
+            os.utime(path, ns=(item.time_ns, item.time_ns), follow_symlinks=False)
         if item.node.kind != "symlink" and os.lstat(path).st_mode & PERMISSION_BITS != item.mode:
-            os.chmod(path, item.mode)
+            with unless_refused():
+                os.chmod(path, item.mode)
 
 
 def difference(items: list[TreeEntry], data: BinaryIO, root: Path) -> str | None:
@@ -64,7 +70,7 @@ def difference(items: list[TreeEntry], data: BinaryIO, root: Path) -> str | None
             return f"{label(item.path)!r} has another type or mode"
         if item.node.kind == "directory":
             for name in sorted(os.listdir(path)):
-                if (*item.path, name) not in paths:
+                if (*item.path, name) not in paths and not is_deleted_name(os.fsdecode(name)):
                     return f"{label((*item.path, name))!r} is there too"
         elif item.node.kind == "symlink":
             if os.readlink(path) != _target(root, item):
@@ -91,18 +97,23 @@ def _read(data: BinaryIO, extent: Extent) -> bytes:
     return os.pread(data.fileno(), extent.end - extent.start, extent.log_offset)
 
 
-def _write(item: TreeEntry, data: BinaryIO, path: bytes) -> None:
+def _write(item: TreeEntry, data: BinaryIO, path: bytes, filled_bytes: int) -> None:
+    """Write one file. A hole of up to ``filled_bytes`` is written as zeros."""
     with open(path, "xb", buffering=_BUFFER_BYTES) as file:
         position_bytes = 0
         for extent in item.extents:
             # A seek empties the buffer, and a file may consist of thousands of small extents.
-            if extent.start != position_bytes:
+            if extent.start - position_bytes > filled_bytes:
                 file.seek(extent.start)
+            else:
+                file.write(bytes(extent.start - position_bytes))
             position_bytes = extent.end
             for start in range(extent.start, extent.end, _CHUNK_BYTES):
                 file.write(_read(data, extent.part(start, min(start + _CHUNK_BYTES, extent.end))))
-        if position_bytes != item.size_bytes:
+        if item.size_bytes - position_bytes > filled_bytes:
             file.truncate(item.size_bytes)
+        else:
+            file.write(bytes(item.size_bytes - position_bytes))
 
 
 def _holds(item: TreeEntry, data: BinaryIO, path: bytes) -> bool:

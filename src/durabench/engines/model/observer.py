@@ -3,6 +3,9 @@
 The observer looks at the files involved just before a call and again just after it, and records the
 difference. The thread is stopped both times, so ``/proc`` shows its descriptors and offsets. Nothing
 here has to imitate descriptor tables or path look-up.
+
+On a FUSE mount, a write's bytes come from the thread's memory, and files are known by their names.
+``fuse_limits`` says why.
 """
 
 import mmap
@@ -34,8 +37,9 @@ from durabench.system.syscalls.arguments import (
 )
 from durabench.system.syscalls.stopped import StoppedCall, resolve_parent
 from durabench.system.syscalls.table import ACTIONS, Family
+from durabench.system.syscalls.written import bytes_to_write
 
-_MS_SYNC = 0x4
+_MS_SYNC, _RENAME_EXCHANGE = 0x4, 0x2
 _FALLOCATE_PUNCH_HOLE, _FALLOCATE_COLLAPSE_RANGE = 0x2, 0x8
 _FALLOCATE_ZERO_RANGE, _FALLOCATE_INSERT_RANGE = 0x10, 0x20
 _FALLOCATE_KEEP_SIZE, _FALLOCATE_UNSHARE_RANGE, _FALLOCATE_WRITE_ZEROES = 0x1, 0x40, 0x80
@@ -78,6 +82,8 @@ class Observer:
         self._device = os.stat(builder.root).st_dev
         #: The nodes that were opened with ``O_TMPFILE``, and have not been given a name yet.
         self._unnamed: set[int] = set()
+        #: A call that changes names has been examined, and has not been seen to succeed.
+        self._names_changing = False
         self._handlers: dict[Family, Callable[[StoppedCall], Watch | None]] = {
             "open": self._open,
             "write": self._write,
@@ -126,8 +132,8 @@ class Observer:
             return None
         builder = self._builder
         real = os.readlink(path) if by_descriptor else os.path.realpath(path)
+        node = builder.node_of(real, status)
         real = real if status.st_nlink else real.removesuffix(" (deleted)")
-        node = builder.by_inode.get(inode(status))
         if node is not None and (builder.inside(real) or builder.has_name(node)):
             return _TouchedFile(node, path, builder.label(real), status)
         if builder.inside(real):
@@ -171,8 +177,17 @@ class Observer:
             return None
         offset_bytes, synchronous = write_target(call, file.status.st_size)
 
+        data = bytes_to_write(call) if self._builder.on_fuse else None
+
         def record(size_bytes: int) -> None:
-            if size_bytes:
+            if size_bytes and self._builder.on_fuse:
+                if data is None or len(data) < size_bytes:
+                    unmodelled(f"it writes {file.label!r} from a pipe, on a FUSE mount")
+                write = self._builder.store(
+                    file.node, offset_bytes, [memoryview(data)[:size_bytes]]
+                )
+                self._builder.add(write, call.name, "write", file.label)
+            elif size_bytes:
                 self._add_write(call, file, offset_bytes, size_bytes)
             if size_bytes and synchronous:
                 flush = Flush(file.node, len(self._builder.operations), "write")
@@ -201,6 +216,8 @@ class Observer:
         if not (protection & mmap.PROT_WRITE or call.position_and_flags()[1] & os.O_RDWR):
             return None
         if file := self._file(call):
+            if self._builder.on_fuse:
+                return Watch(lambda _: unmodelled(f"it maps {file.label!r} on a FUSE mount"))
             return Watch(partial(self.mappings.add, file.node, file.path, call.thread_id))
         self._unfollowed_outside(call.first_path(), "mmap")
         return None
@@ -272,7 +289,9 @@ class Observer:
         if file := self._file(call, changing=False):
             scope: Literal["all", "data"] = "all" if name == "fsync" else "data"
             flush = Flush(file.node, len(builder.operations), scope)
-            return Watch(lambda _: self._add_flush(flush, name, file.label), exclusive=False)
+            # On FUSE the file was found by its name, which holds only while no rename is under way.
+            exclusive = builder.on_fuse and self._names_changing
+            return Watch(lambda _: self._add_flush(flush, name, file.label), exclusive)
         if not (status := _status(call.first_path())):
             return None
         return Watch(self._begin_flush_outside([inode(status)]), exclusive=False)
@@ -316,8 +335,11 @@ class Observer:
         labels = [builder.label(path) for path in paths]
         # Look the parents up now, because the call may move a directory that a path leads through.
         parents = {path: _status(os.path.dirname(path)) for path in inside}
+        moves = self._moves_by_name(call, paths) if builder.on_fuse else {}
+        self._names_changing = True
 
         def record(_: int) -> None:
+            self._names_changing = False
             builder.crosses_root |= crosses_root
             slots = {
                 path: (
@@ -328,7 +350,9 @@ class Observer:
             }
             before = {path: builder.entries[d].get(name) for path, (d, name) in slots.items()}
             after = {
-                path: self._node_left_at(path, family, [*before.values()], labels[0])
+                path: moves[path]
+                if path in moves
+                else self._node_left_at(path, family, [*before.values()], labels[0])
                 for path in inside
             }
             entries = [DirectoryEntry(*slots[p], after[p]) for p in slots if after[p] != before[p]]
@@ -336,6 +360,19 @@ class Observer:
                 builder.add(DirectoryChange(tuple(entries)), family, ACTIONS[family], *labels)
 
         return Watch(record)
+
+    def _moves_by_name(self, call: StoppedCall, paths: list[str]) -> dict[str, int | None]:
+        """Return the nodes that a rename or link will leave at its paths, without using inode numbers."""
+        family, node_named = call.syscall.family, self._builder.node_named
+        if family not in ("rename", "link") or (node := node_named(paths[0])) is None:
+            return {}
+        source, path = paths
+        if family == "link" or node_named(path) == node:
+            return {source: node, path: node}
+        exchanges = call.name == "renameat2" and call.arguments[4] & _RENAME_EXCHANGE
+        if exchanges and node_named(path) is None:
+            return {}
+        return {source: node_named(path) if exchanges else None, path: node}
 
     def _node_left_at(
         self, path: str, family: Family, before: list[int | None], label: str
@@ -363,7 +400,7 @@ class Observer:
         return self._known_node(parent, _status(parent))
 
     def _known_node(self, path: str, status: os.stat_result | None) -> int:
-        node = self._builder.by_inode.get(inode(status)) if status else None
+        node = self._builder.node_of(path, status) if status else None
         if node is None:
             unmodelled(f"{self._builder.label(path)!r} was made by no call that it knows")
         return node

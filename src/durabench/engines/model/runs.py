@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +16,7 @@ from durabench.engines.model.trace import DIRECTORY_NAME, CallTrace, Flush, Oper
 from durabench.engines.model.trace_builder import unmodelled
 from durabench.records.errors import UntestableError
 from durabench.subjects.subject import Subject
+from durabench.system.linux.fuse_limits import on_fuse
 from durabench.system.processes.children import ChildError
 from durabench.system.scratch.folders import remove_tree, scratch_folder
 
@@ -58,7 +59,16 @@ def check_available() -> None:
 @contextmanager
 def recorded(subject: Subject, scratch: Path) -> Iterator[RecordedRun]:
     """Run the subject once in ``scratch``. A trace that cannot be trusted is an ``UntestableError``."""
-    root, data_path = scratch / "root", scratch / "written"
+    # The file of written bytes needs seeks and a truncation, which a FUSE mount may refuse.
+    local = (
+        scratch_folder(Path(tempfile.gettempdir())) if on_fuse(scratch) else nullcontext(scratch)
+    )
+    with local as folder, _recorded(subject, scratch / "root", folder / "written") as run:
+        yield run
+
+
+@contextmanager
+def _recorded(subject: Subject, root: Path, data_path: Path) -> Iterator[RecordedRun]:
     directory = root / DIRECTORY_NAME
     directory.mkdir(parents=True)
     subject.prepare(directory)

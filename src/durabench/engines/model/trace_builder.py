@@ -3,6 +3,8 @@
 import os
 import stat
 import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import BinaryIO, NoReturn
 
 import xxhash
@@ -24,6 +26,7 @@ from durabench.engines.model.trace import (
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Action, SourceLine
 from durabench.records.sizes import MIB
+from durabench.system.linux.fuse_limits import on_fuse
 
 _MOST_OPERATIONS = 500_000
 #: A device number and an inode number, which together identify a file while it exists.
@@ -53,6 +56,8 @@ class TraceBuilder:
     def __init__(self, root: str, data: BinaryIO) -> None:
         """Record what lies under ``root``, a resolved path. Written bytes will go to ``data``."""
         self.root = root
+        #: There, the run's open files must not be read, and inode numbers may change.
+        self.on_fuse = on_fuse(Path(root))
         self.nodes: list[Node] = []
         self.operations: list[Operation] = []
         #: The latest node to have each inode. Inode numbers are reused, so it may be a deleted file.
@@ -93,6 +98,22 @@ class TraceBuilder:
         else:
             path = os.path.basename(path)
         return printable(os.fsencode(path))
+
+    def node_of(self, path: str, status: os.stat_result) -> int | None:
+        """Return the node of the file with this resolved path and this status, if it has one."""
+        if self.on_fuse and (node := self.node_named(path)) is not None:
+            # If the file is deleted while it is open, this number is all that leads to it.
+            self.by_inode[inode(status)] = node
+        return self.by_inode.get(inode(status))
+
+    def node_named(self, path: str) -> int | None:
+        """Return the node to which a resolved path leads, by the names in the trace."""
+        if not self.inside(path):
+            return None
+        node: int | None = ROOT
+        for name in Path(path).relative_to(self.root).parts:
+            node = None if node is None else self.entries.get(node, {}).get(os.fsencode(name))
+        return node
 
     def has_name(self, node: int) -> bool:
         """Return whether any path under the root leads to the node now."""
@@ -160,7 +181,7 @@ class TraceBuilder:
         first_node = len(self.nodes) if first_node is None else first_node
         status = os.lstat(path)
         # An inode that appears twice within one tree is a hard link.
-        if self.by_inode.get(inode(status), -1) >= first_node:
+        if status.st_nlink > 1 and self.by_inode.get(inode(status), -1) >= first_node:
             return self.by_inode[inode(status)]
         node = self.new_node(path, status)
         began_at, time_ns = len(self.operations), self.nodes[node].time_ns
@@ -184,17 +205,26 @@ class TraceBuilder:
         Reading the file back works for every kind of write, even a copy that the kernel makes
         without passing the bytes through the program's memory.
         """
-        source_bytes, digest = self.data.tell(), xxhash.xxh3_128()
+        return self.store(node, offset_bytes, self._parts(path, offset_bytes, size_bytes))
+
+    def _parts(self, path: str, offset_bytes: int, size_bytes: int) -> Iterator[memoryview]:
         with open(path, "rb", buffering=0) as file:
-            file.seek(offset_bytes)
+            if offset_bytes:
+                file.seek(offset_bytes)
             left_bytes = size_bytes
             while left_bytes:
                 part = self._buffer[: file.readinto(self._buffer[:left_bytes])]
                 if not part:
                     unmodelled("a file is shorter than the calls on it explain")
-                digest.update(part)
-                self.data.write(part)
+                yield part
                 left_bytes -= len(part)
+
+    def store(self, node: int, offset_bytes: int, parts: Iterable[memoryview]) -> Write:
+        """Copy the bytes of one write into the data file, and return the write."""
+        source_bytes, digest, size_bytes = self.data.tell(), xxhash.xxh3_128(), 0
+        for part in parts:
+            digest.update(part)
+            size_bytes += self.data.write(part)
         # Equal bytes are stored only once. That saves space, and gives files with equal writes equal
         # extents, so that states can be compared without reading them.
         earlier_bytes = self._sources.setdefault(digest.digest(), source_bytes)

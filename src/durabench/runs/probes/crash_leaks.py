@@ -103,12 +103,13 @@ class RepeatedCrashes:
 
         def strike(run: Attempt) -> None:
             usage.clear()
+            run.prepare_to_copy()
             ordinals: Counter[str] = Counter()
             for paused in run.calls():
                 acked_step = paused.progress.acked_step
                 if seen(paused) and 0 < acked_step < paused.step:
                     if acked_step not in usage:
-                        usage[acked_step] = _Usage.of(DirectoryCopy.of(run.directory))
+                        usage[acked_step] = _Usage.of(run.copy())
                     ordinals[action := paused.call.action] += 1
                     if CrashPoint(action, ordinals[action]) == point:
                         return

@@ -68,7 +68,7 @@ def ordinary_run(subject: StrategySubject, scratch: Path, steps: Container[int])
     collectors = []
 
     def strike(run: Attempt) -> None:
-        collectors.append(_Collector(run.directory, steps))
+        collectors.append(_Collector(steps))
         collectors[-1].follow(run)
 
     if failure := attempt(subject, scratch, strike, explained=False).writer.failure:
@@ -81,7 +81,7 @@ def ordinary_run_in(
 ) -> OrdinaryRun:
     """As ``ordinary_run``, but in this very directory, which is empty before and afterwards."""
     subject.prepare(directory)
-    collector = _Collector(directory, steps)
+    collector = _Collector(steps)
     with intercepted(subject.run, directory, subject.timeout_s) as writer:
         collector.follow(Attempt(writer, subject, directory, explained=False))
     if writer.failure:
@@ -94,9 +94,9 @@ def ordinary_run_in(
 class _Collector:
     """Follows a writer from call to call, and copies its directory at the telling ones."""
 
-    def __init__(self, directory: Path, steps: Container[int]) -> None:
+    def __init__(self, steps: Container[int]) -> None:
         self.found = OrdinaryRun()
-        self._directory, self._steps = directory, steps
+        self._steps = steps
         self._latest: DirectoryCopy | None = None
         self._last_kind: object = None
         self._repeats: Counter[object] = Counter()
@@ -107,6 +107,8 @@ class _Collector:
         self._long_write: tuple[StartingState, int, int] | None = None
 
     def follow(self, run: Attempt) -> None:
+        self._run = run
+        run.prepare_to_copy()
         for paused in run.calls():
             self._before(paused)
             run.release(paused)
@@ -134,7 +136,7 @@ class _Collector:
         call = paused.call
         self._ordinals[paused.step, call.action] += 1
         kind = paused.step, call.action, _DIGITS.sub("", " ".join(call.paths))
-        middle = _middle_of_long_write(call)
+        middle = _middle_of_long_write(call, self._run)
         # The call before counts too, so that the end of a run of like calls is never skipped.
         pair, self._last_kind = (self._last_kind, kind), kind
         self._repeats.update([pair, (kind, bool(middle))])
@@ -165,14 +167,14 @@ class _Collector:
             self._unflushed.clear()
             return
         with suppress(OSError):
-            status = call.descriptor.stat()
+            inode = self._run.inode_of(call)
             if call.action == "flush" or call.synchronous:
-                self._unflushed.discard(status.st_ino)
-            elif not status.st_size:
-                self._unflushed.add(status.st_ino)
+                self._unflushed.discard(inode)
+            elif not call.descriptor.stat().st_size:
+                self._unflushed.add(inode)
 
     def _copy(self) -> DirectoryCopy:
-        self._latest = DirectoryCopy.of(self._directory, self._latest)
+        self._latest = self._run.copy(self._latest)
         # The number of a deleted file may be given to another.
         self._unflushed &= {f.inode for f in self._latest.files.values() if stat.S_ISREG(f.mode)}
         return self._latest
@@ -192,12 +194,12 @@ def _contents(copy: DirectoryCopy, inode: int) -> bytes | None:
     return next((file.data for file in copy.files.values() if file.inode == inode), None)
 
 
-def _middle_of_long_write(call: FileCall) -> tuple[int, int] | None:
+def _middle_of_long_write(call: FileCall, run: Attempt) -> tuple[int, int] | None:
     """If the call writes several pages, return its file's inode and a page boundary inside the write."""
     if call.action != "write" or not call.descriptor or (call.size_bytes or 0) < 3 * mmap.PAGESIZE:
         return None
     try:
-        inode, offset_bytes = call.descriptor.stat().st_ino, call.offset_bytes
+        inode, offset_bytes = run.inode_of(call), call.offset_bytes
     except OSError:
         return None
     if offset_bytes is None:

@@ -166,6 +166,8 @@ class Child:
     def __init__(self, pid: int, channel: Channel) -> None:
         self.pid = pid
         self.channel = channel
+        #: It or a descendant outlived SIGKILL, as a process does that waits for a hung FUSE daemon.
+        self.survived = False
         self._status: int | None = None
 
     def receive(self, timeout_s: float) -> Any:
@@ -194,9 +196,9 @@ class Child:
             return True
         return bool(psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE)
 
-    def kill(self) -> None:
+    def kill(self, wait_s: float = _EXIT_WAIT_S) -> None:
         """SIGKILL the child and all its descendants, and wait until none of them can write."""
-        if self._status is not None:
+        if self._status is not None or self.survived:
             return
         with uninterrupted():
             # Stop them all first, so that no process can react to the death of another.
@@ -206,7 +208,7 @@ class Child:
             for pid in (self.pid, *others):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            deadline_s = time.monotonic() + _EXIT_WAIT_S
+            deadline_s = time.monotonic() + wait_s
             pause_s = _FIRST_PAUSE_S
             while time.monotonic() < deadline_s:
                 if self._status is None:
@@ -216,6 +218,7 @@ class Child:
                     return
                 time.sleep(pause_s)
                 pause_s = min(pause_s * _PAUSE_GROWTH, _POLL_S)
+            self.survived = True
 
     def _signal_group(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):

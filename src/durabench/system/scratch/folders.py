@@ -9,11 +9,13 @@ import errno
 import os
 import stat
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from durabench.records.errors import BadInputError
+from durabench.system.linux.fuse_limits import is_deleted_name
 from durabench.system.linux.mount_table import mount_table
 from durabench.system.processes.children import uninterrupted
 from durabench.system.scratch.leftovers import release_under
@@ -21,29 +23,31 @@ from durabench.system.scratch.owners import OWNER_FILE, is_abandoned, owned
 
 _PREFIX = ".durabench-"
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+#: A mount learns of a file's last close a moment late, and keeps a deleted file until then.
+_REMOVAL_PAUSES_S = (0, 0.01, 0.1, 1)
 
 
 @contextmanager
-def scratch_folder(parent: Path) -> Iterator[Path]:
+def scratch_folder(parent: Path, hold_open: bool = True) -> Iterator[Path]:
     """Yield the resolved path of a new, empty directory under ``parent``, and remove it afterwards."""
     cleanup = ExitStack()
     try:
         with uninterrupted():
-            work = _make(parent, cleanup)
+            work = _make(parent, cleanup, hold_open)
         yield work
     finally:
         with uninterrupted():
             cleanup.close()
 
 
-def _make(parent: Path, cleanup: ExitStack) -> Path:
+def _make(parent: Path, cleanup: ExitStack, hold_open: bool) -> Path:
     try:
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent.resolve()))
         # These are undone in reverse order. The owner file is removed last, so that the next run can
         # finish an interrupted clean-up. It is closed before that, because NFS keeps a deleted file
         # that is still open under another name.
         cleanup.callback(_undo, _remove_owner_file_and_folder, folder, os.getpid())
-        cleanup.enter_context(owned(folder))
+        cleanup.enter_context(owned(folder, hold_open))
         cleanup.callback(_undo, _empty, folder, os.getpid())
         (folder / "work").mkdir()
     except OSError as error:
@@ -85,8 +89,9 @@ def _empty(folder: Path) -> list[str]:
 
 def _remove_owner_file_and_folder(folder: Path) -> None:
     if set(os.listdir(folder)) <= {OWNER_FILE}:
-        (folder / OWNER_FILE).unlink(missing_ok=True)
-    folder.rmdir()
+        remove_tree(folder)
+    else:
+        folder.rmdir()
 
 
 def clear_leftovers(parent: Path) -> list[str]:
@@ -124,10 +129,19 @@ def remove_tree(path: Path) -> None:
     """
     path = path.parent.resolve() / path.name
     mount_points = {mount.point for mount in mount_table()}
-    errors: list[OSError] = []
-    _remove(str(path), None, path, mount_points, errors)
+    for pause_s in _REMOVAL_PAUSES_S:
+        if pause_s:
+            time.sleep(pause_s)
+        errors: list[OSError] = []
+        _remove(str(path), None, path, mount_points, errors)
+        if not errors or not all(map(_may_pass, errors)):
+            break
     if errors:
         raise errors[0]
+
+
+def _may_pass(error: OSError) -> bool:
+    return error.errno == errno.ENOTEMPTY or is_deleted_name(str(error.filename))
 
 
 def _remove(

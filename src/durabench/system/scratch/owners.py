@@ -52,26 +52,38 @@ os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 @contextmanager
-def owned(folder: Path) -> Iterator[None]:
-    """Write the owner file in a new ``folder``, and hold its lock until the block ends."""
+def owned(folder: Path, hold_open: bool = True) -> Iterator[None]:
+    """Write the owner file in a new ``folder``, and hold its lock until the block ends.
+
+    Without ``hold_open`` there is no lock, and the filesystem can be unmounted meanwhile.
+    """
     descriptor = os.open(folder / OWNER_FILE, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     _held.add(descriptor)
     try:
         # Lock before writing, or another run could read the file, find it unlocked, and clear it.
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            locked = True
+            locked = hold_open
         except OSError:
             locked = False
         process = {"pid": os.getpid(), "started": _started(os.getpid()), "locked": locked}
         owner = {"format": _FORMAT, "folder": folder.name, **_host_identity(), **process}
         os.write(descriptor, json.dumps(owner).encode())
+        # An object store's mount shows a file only once it has been closed. The lock stays.
+        os.close(os.dup(descriptor))
+        if not hold_open:
+            _let_go(descriptor)
         yield
     finally:
-        if descriptor in _held:
-            _held.remove(descriptor)
-            with suppress(OSError):
-                os.close(descriptor)
+        if hold_open:
+            _let_go(descriptor)
+
+
+def _let_go(descriptor: int) -> None:
+    if descriptor in _held:
+        _held.remove(descriptor)
+        with suppress(OSError):
+            os.close(descriptor)
 
 
 def is_abandoned(folder: Path) -> bool:

@@ -60,9 +60,17 @@ def write_length_bytes(call: StoppedCall) -> int:
     """Return how many bytes any call in the ``write`` family asks to write."""
     if call.syscall.length_argument is not None:
         return call.arguments[call.syscall.length_argument]
-    # The others take an array of buffers, each as an address and a length.
+    return sum(size_bytes for _, size_bytes in write_buffers(call))
+
+
+def write_buffers(call: StoppedCall) -> list[tuple[int, int]]:
+    """Return the address and the length of each buffer of a call that writes from memory."""
     _, address, count, *_ = call.arguments
-    return sum(call.words(address, 2 * min(count, _MOST_BUFFERS))[1::2])
+    if call.syscall.length_argument is not None:
+        return [(address, count)]
+    # The others take an array of buffers, each as an address and a length.
+    words = call.words(address, 2 * min(count, _MOST_BUFFERS))
+    return list(zip(words[::2], words[1::2], strict=False))
 
 
 def cloned_range(call: StoppedCall) -> tuple[int, int]:

@@ -96,14 +96,18 @@ class SyscallInterceptor:
 
         Return false if the call no longer waited, because its thread had died or got a signal.
         """
-        notification = call.notification
         if error_number and call.action == "close":
             # Linux closes the file even if close fails, and that releases its locks.
-            number = notification.arguments[0]
-            notify.replace_descriptor(self._listener, notification.id, number, self._stand_in)
+            self.close_early(call)
             self._failed_a_close = True
         self._patience.renew()
-        return notify.answer(self._listener, notification.id, error_number)
+        return notify.answer(self._listener, call.notification.id, error_number)
+
+    def close_early(self, call: FileCall) -> None:
+        """Close the file of a paused ``close`` now, while its thread still waits for an answer."""
+        notification = call.notification
+        number = notification.arguments[0]
+        notify.replace_descriptor(self._listener, notification.id, number, self._stand_in)
 
     def kill(self) -> None:
         """Kill the subject with SIGKILL, and collect the last of its output."""

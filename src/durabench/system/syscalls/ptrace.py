@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import platform
 import struct
+from collections.abc import Mapping
 from typing import NoReturn
 
 from durabench.records.errors import UntestableError
@@ -120,13 +121,15 @@ def resume(thread_id: int, how: int = CONTINUE, signal_number: int = 0) -> None:
     _request(how, thread_id, 0, signal_number)
 
 
-def stopped_call(thread_id: int) -> StoppedCall | None:
+def stopped_call(
+    thread_id: int, calls: Mapping[int, table.Syscall] = _STOPPED
+) -> StoppedCall | None:
     """Return the call that a thread is about to make.
 
     Return ``None`` if the stop came from a seccomp filter that the traced program installed itself.
     """
     number, *arguments = _ENTRY.unpack(_syscall_info(thread_id))
-    syscall = _STOPPED.get(number)
+    syscall = calls.get(number)
     return StoppedCall(thread_id, syscall, tuple(arguments)) if syscall else None
 
 

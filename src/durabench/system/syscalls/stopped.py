@@ -36,11 +36,11 @@ class StoppedCall:
 
     def word(self, address: int) -> int:
         """Return the 64-bit integer at an address in the thread's memory."""
-        return int.from_bytes(self._memory(address, WORD_BYTES), sys.byteorder)
+        return int.from_bytes(self.memory(address, WORD_BYTES), sys.byteorder)
 
     def words(self, address: int, count: int) -> list[int]:
         """Return so many 64-bit integers from an address on, or as many as can be read."""
-        data = self._memory(address, count * WORD_BYTES)
+        data = self.memory(address, count * WORD_BYTES)
         starts = range(0, len(data), WORD_BYTES)
         return [int.from_bytes(data[start : start + WORD_BYTES], sys.byteorder) for start in starts]
 
@@ -58,7 +58,7 @@ class StoppedCall:
         base = self.descriptor_path(self._descriptor(operand))
         if operand.path is None:
             return base
-        text = self._memory(self.arguments[operand.path], _PATH_MAX).partition(b"\0")[0]
+        text = self.memory(self.arguments[operand.path], _PATH_MAX).partition(b"\0")[0]
         name = _OWN_PROC.sub(f"/proc/{self.thread_id}", os.fsdecode(text))
         return os.path.join(base, name) if name else base
 
@@ -66,9 +66,10 @@ class StoppedCall:
         """Return the ``path`` of the first operand, which for most calls is the only one."""
         return self.path(self.syscall.operands[0])
 
-    def position_and_flags(self) -> tuple[int, int]:
-        """Return the file position and the open flags of the descriptor that the call works on."""
-        number = self._descriptor(self.syscall.operands[0])
+    def position_and_flags(self, number: int | None = None) -> tuple[int, int]:
+        """Return the file position and the open flags of a descriptor: by default, the call's own."""
+        if number is None:
+            number = self._descriptor(self.syscall.operands[0])
         with open(f"/proc/{self.thread_id}/fdinfo/{number}", "rb", buffering=0) as info:
             _, position, _, flags, *_ = info.read(_FDINFO_BYTES).split()
         return int(position), int(flags, 8)
@@ -89,7 +90,7 @@ class StoppedCall:
         # The register has 64 bits, and the kernel reads the low 32 as a signed number.
         return ctypes.c_int(self.arguments[operand.descriptor]).value
 
-    def _memory(self, address: int, size_bytes: int) -> bytes:
+    def memory(self, address: int, size_bytes: int) -> bytes:
         """Read the thread's memory. A bad address gives no bytes: the kernel will fail the call."""
         with open(f"/proc/{self.thread_id}/mem", "rb", buffering=0) as memory:
             try:

@@ -33,6 +33,9 @@ Family = Literal[
     "sigaction",
     "read",
     "submit",
+    "seek",
+    "lock",
+    "times",
 ]
 
 #: The word by which a result file's events describe a call of each family.

@@ -187,7 +187,7 @@ class ProgramInjection(Injection):
     def _noted(self, run: Attempt, then: str) -> Stop:
         snapshot = None
         if self._takes_snapshots and sum(self._held_bytes.values()) < _MOST_HELD_BYTES:
-            snapshot = self._last_snapshot = DirectoryCopy.of(self._root, self._last_snapshot)
+            snapshot = self._last_snapshot = run.copy(self._last_snapshot)
             self._held_bytes |= {id(f.data): len(f.data) for f in snapshot.files.values()}
         lost = self._names.lost() if self._names else []
         return Stop(snapshot, lost, bytes(run.writer.output), run.point + then, len(run.passed))

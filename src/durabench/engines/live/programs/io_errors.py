@@ -41,7 +41,7 @@ _MISSED = "The program ended without making the call that was to fail."
 def every_error_of_program(program: Program, scratch: Path, seed: int) -> Recording:
     runner, began_s = ProgramRunner(program, scratch), time.monotonic()
     rehearsal = runner.rehearse(Attempt.run_to_end, EVERYTHING)
-    calls, unreachable = rehearsal.passed, unreachable_states(rehearsal)
+    calls, unreachable = rehearsal.passed, unreachable_states(rehearsal, runner.on_fuse)
     limit_s = program.stall_limit_s + _REHEARSALS_TO_RETRY * (time.monotonic() - began_s)
     output = bytes(rehearsal.writer.output)
     run = Rehearsed(calls, limit_s, frozenset(paused.call.paths for paused in calls))

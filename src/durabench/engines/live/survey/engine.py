@@ -26,6 +26,7 @@ from durabench.subjects.directory_copy import DirectoryCopy
 from durabench.subjects.judge import CrashState
 from durabench.subjects.subject import Progress, Subject
 from durabench.subjects.surveyed import SurveyedSubject
+from durabench.system.linux.fuse_limits import on_fuse
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.selection import Selection
 
@@ -66,7 +67,10 @@ class SurveyEngine(LiveEngine):
         assert isinstance(subject, SurveyedSubject)
         watch = _Watch(self, subject)
         with storage.fresh(int(min(subject.room_bytes, 2 * self.most_bytes))) as scratch:
-            selection = Selection(writes=self.sees_writes)
+            # On FUSE, a copy of a file that is still open is made from its writes.
+            selection = Selection(
+                writes=self.sees_writes or (self.checked > 0 and on_fuse(scratch))
+            )
             recording = control_run(
                 subject, scratch, storage.refused, watch.follow, watch.state, selection
             )
@@ -91,11 +95,14 @@ class _Watch:
 
     def follow(self, run: Attempt) -> None:
         self._reset()
+        if self._engine.checked:
+            run.prepare_to_copy()
         run.writer.before_output = lambda: self._before_a_line(run)
         for paused in run.calls():
             if self._enough:
                 return
-            if (number := paused.progress.saves_begun) and paused.call.action != "read":
+            unseen = ("read",) if self._engine.sees_writes else ("read", "write")
+            if (number := paused.progress.saves_begun) and paused.call.action not in unseen:
                 self._save(number).add(ObservedCall.of(paused), paused.call.size_bytes)
             run.release(paused)
 
@@ -131,7 +138,7 @@ class _Watch:
                 "much to copy after each save.",
                 "Let it reserve less space in advance while it is tested.",
             )
-        files = DirectoryCopy.of(run.directory, earlier)
+        files = run.copy(earlier)
         held = {id(file.data) for file in earlier.files.values()} if earlier else set()
         self._copied_bytes += sum(
             len(file.data) for file in files.files.values() if id(file.data) not in held
