@@ -12,6 +12,7 @@ from durabench.records.schema import (
     End,
     Event,
     Machine,
+    MountFacts,
     Outcome,
     Run,
     Target,
@@ -223,3 +224,23 @@ def printed(renderable, width=200):
     console = Console(width=width, file=io.StringIO())
     console.print(renderable)
     return console.file.getvalue()
+
+
+def mount(name="nas", access="served", **facts):
+    """Return a mount that keeps a careful save under every fault, unless ``facts`` say otherwise."""
+    known = {"survives_client_loss": True, "client_remedy": "Mend the client."}
+    if access == "served":
+        known |= {"survives_power_cut": True, "on_link_loss": "arrives"}
+        known |= {"server_remedy": "Mend the server."}
+    return Target(name=name, filesystem=name, mount=MountFacts(access=access, **known | facts))
+
+
+def crashed_on_a_mount(strategy, target, **verdicts):
+    """Return what ``crashed`` does, with the mount engine's faults. Those fail after the last save."""
+    local = {fault: verdicts.get(fault, "intact") for fault in ("kill", "io_error")}
+    records = crashed(strategy, target, power_cut=None, **local)
+    for fault in ("power-cut", "client-loss", "link-loss"):
+        if verdict := verdicts.get(fault.replace("-", "_"), "intact"):
+            last = {"position": len(OVERWRITING), "acked_step": 2}
+            records += search(strategy, fault, [verdict], "mount", target, **last)
+    return records

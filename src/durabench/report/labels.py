@@ -5,7 +5,7 @@ from collections import defaultdict
 from durabench.records.cells import CellResult, Level, Row, SearchResult
 from durabench.records.schema import SourceLine, Target
 from durabench.records.sizes import format_size
-from durabench.records.targets import is_served, why_not_durable
+from durabench.records.targets import why_not_durable
 from durabench.records.verdicts import EngineName, Fault, Verdict
 from durabench.report.analysis.cause_kinds import Cause
 from durabench.report.analysis.mounts import on_network
@@ -58,8 +58,6 @@ def target_title(name: str, target: Target) -> str:
         facts.append(target.filesystem)
     if target.image and "image" not in name:
         facts.append("loop image")
-    if is_served(target):
-        facts.append("test server")
     if target.volatile and target.filesystem != "tmpfs":
         facts.append("in memory")
     return f"{name} ({', '.join(facts)})" if facts else name

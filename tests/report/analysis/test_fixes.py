@@ -18,16 +18,19 @@ from durabench.report.analysis.causes import likely_cause
 from durabench.report.analysis.failures import chief_failures
 from durabench.storage.filesystems import FilesystemSpec, parse_filesystem
 from durabench.storage.image import Image
+from durabench.storage.mounts.served import Served
 from durabench.strategies.user import class_spec
 from durabench.subjects.program import Program
 from durabench.subjects.strategy import StrategySubject
 from tests.engines.block.subjects import require
 from tests.report.analysis import savers
 from tests.report.analysis.job_repairs import JOB_REPAIRS
+from tests.report.analysis.mount_repairs import MOUNT_REPAIRS, WITHOUT_A_REAL_MOUNT
 from tests.report.canned import loaded
 from tests.support import buggy, mended
 from tests.support.libraries import library
 from tests.support.searches import directory, found_by, outcomes, planned, trials, verdict
+from tests.support.served import require_service
 
 BANK = bank_spec("mixed", 16 * KIB)
 #: The states that a pass needs, and after a failure no more.
@@ -199,7 +202,8 @@ def causes_of_each_state(found):
 
 
 def test_every_kind_of_cause_has_its_fix_tried():
-    assert {repair.kind for repair in (*REPAIRS, *JOB_REPAIRS)} | OTHER_KINDS == set(CauseKind)
+    repaired = {repair.kind for repair in (*REPAIRS, *JOB_REPAIRS, *MOUNT_REPAIRS)}
+    assert repaired | OTHER_KINDS | WITHOUT_A_REAL_MOUNT == set(CauseKind)
 
 
 @pytest.mark.parametrize("repair", REPAIRS, ids=lambda r: f"{r.before.__name__}-{r.search[1]}")
@@ -211,6 +215,30 @@ def test_the_printed_fix_mends_the_saver(repair, tmp_path):
     assert repair.fix in failure.cause.fix
     assert savers.SIDE_FILE not in failure.cause.paths
     assert_passes(subject_of(repair.after, steps), repair.search, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "repair",
+    [
+        pytest.param(
+            r, id=f"{r.kind.name}-{r.before.saver.__name__}", marks=[pytest.mark.long] * r.long
+        )
+        for r in MOUNT_REPAIRS
+    ],
+)
+def test_the_printed_fix_mends_the_saver_or_its_mount(repair, tmp_path):
+    def search_of(trial):
+        mount = Served.on(directory(tmp_path), require_service(trial.mount)).probed([repair.fault])
+        subject = replace(subject_of(trial.saver), timeout_s=repair.timeout_s)
+        return subject, (repair.fault, EngineName.MOUNT), tmp_path, mount
+
+    _, failure = searched(*search_of(repair.before))
+    assert (failure.cause.kind, failure.cause.at_fault) == (repair.kind, repair.at_fault)
+    assert repair.fix in failure.cause.fix
+    assert (
+        "directory" not in failure.cause.fix or repair.kind is CauseKind.SERVER_LOSES_FLUSHED_DATA
+    )
+    assert_passes(*search_of(repair.after))
 
 
 def test_mounting_with_barriers_mends_a_mount_without_them(tmp_path):

@@ -35,14 +35,28 @@ def faults_survived(row: Row, safety: Safety) -> list[Fault]:
 
 def safe_on_the_client(row: Row, safety: Safety) -> bool:
     """Whether a row is safe under all but the server's power cut, and a link that was never dropped."""
-    # A named fault tests the code and not the storage, so its failure counts on every target.
-    named = (c for c in safety.cells if c.fault in NAMED_FAULTS and c.row.code == row.code)
-    return not any(cell.verdict.unsafe for cell in named) and all(
+    return not _failed_a_named_fault(row, safety) and all(
         cell.level is Level.SAFE
         or cell.fault is Fault.POWER_CUT
         or (cell.fault is Fault.LINK_LOSS and not any(search.tried for search in cell.searches))
         for cell in _evidence(row, safety)
     )
+
+
+def beyond_recommending(row: Row, safety: Safety) -> bool:
+    """Whether the row has failed in a way that no further test could make up for."""
+    if safety.level_of(row) is not Level.UNSAFE:
+        return False
+    if not safety.targets[row.target].mount:
+        return True
+    others = (cell for cell in _evidence(row, safety) if cell.fault is not Fault.POWER_CUT)
+    return _failed_a_named_fault(row, safety) or any(cell.verdict.unsafe for cell in others)
+
+
+def _failed_a_named_fault(row: Row, safety: Safety) -> bool:
+    """A named fault tests the code and not the storage, so its failure counts on every target."""
+    named = (c for c in safety.cells if c.fault in NAMED_FAULTS and c.row.code == row.code)
+    return any(cell.verdict.unsafe for cell in named)
 
 
 def limits_of(row: Row, safety: Safety) -> list[Limit]:

@@ -13,7 +13,11 @@ from durabench.records.verdicts import Fault
 from durabench.report.analysis.fair_times import fair_ranking, fair_times, taken_in_turns
 from durabench.report.analysis.intervals import Ranking
 from durabench.report.analysis.mount_causes import client_keeps_data
-from durabench.report.analysis.mount_limits import cause_in_the_client, safe_on_the_client
+from durabench.report.analysis.mount_limits import (
+    beyond_recommending,
+    cause_in_the_client,
+    safe_on_the_client,
+)
 from durabench.report.analysis.mounts import server_loses_flushed_data
 from durabench.report.analysis.timings import (
     Measure,
@@ -133,7 +137,7 @@ def _why_none_is_safe(group: TimingGroup, results: Results) -> str:
     target = results.targets[group.target]
     if why := why_not_durable(target) or _fault_of_the_mount(group, results):
         return why
-    if all(results.safety.level_of(timings.row) is Level.UNSAFE for timings in group.strategies):
+    if all(beyond_recommending(timings.row, results.safety) for timings in group.strategies):
         # On a mount, or without a journal, a rename over the old file can lose both versions.
         safer = "saver" if target.mount or target.journal is False else "durable"
         return f"Every strategy timed here can lose data. Try --strategy {safer}."

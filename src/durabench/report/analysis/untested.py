@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from durabench.records.cells import CellResult, Level, Row, SearchResult
+from durabench.records.cells import CellResult, Row, SearchResult
 from durabench.records.safety import Safety
 from durabench.records.verdicts import EngineName, Fault, Reason
+from durabench.report.analysis.mount_limits import beyond_recommending
 
 _MOST_GAPS_PER_CELL = 2
 
@@ -25,7 +26,7 @@ def _worth_mentioning(cell: CellResult, safety: Safety, timed: bool) -> bool:
     target = safety.targets[cell.row.target]
     if cell.fault is Fault.POWER_CUT and target.volatile:
         return False  # The recommendation already says that such a target keeps nothing.
-    if cell.verdict.tested and safety.level_of(cell.row) is Level.UNSAFE:
+    if cell.verdict.tested and beyond_recommending(cell.row, safety):
         return False  # Closing the gap could not make up for the loss under another fault.
     if timed or cell.searches:
         return True

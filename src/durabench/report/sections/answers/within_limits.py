@@ -43,9 +43,9 @@ def _in_words(limit: Limit) -> str:
     cell, cause = limit.cell, limit.cause
     event = _EVENTS[cell.fault]
     if cell.level is Level.UNKNOWN:
-        why = clipped(cell.gaps[0].message, _MOST_GAP_CHARACTERS)
-        return f"What {event} would leave is unknown. {why}"
-    loss = f"After {event} the verdict is {verdict_words(cell)}"
+        why = clipped(cell.gaps[0].message, _MOST_GAP_CHARACTERS) if cell.searches else ""
+        return f"What {event} would leave is unknown. {why}".rstrip()
+    loss = f"Not safe under {event} ({verdict_words(cell)})"
     if not cause:
         return f"{loss}, for a reason that was not found."
     return f"{loss}, through the fault of {parties(cause)}. {cause.explanation} {cause.fix}"
