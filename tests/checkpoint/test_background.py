@@ -11,7 +11,7 @@ import torch
 
 import durabench
 from durabench import BackgroundSaver
-from durabench.checkpoint.io import replace, siblings
+from durabench.checkpoint.io import new_files, siblings
 from durabench.checkpoint.runtime.gil_pacing import GilPacer
 from durabench.system.processes.children import call_forked
 from tests.checkpoint.states import described, noise
@@ -136,16 +136,16 @@ def test_a_callback_can_save_but_not_wait(tmp_path, monkeypatch):
 
 
 def test_a_fork_during_a_save_disturbs_neither_side(tmp_path, monkeypatch):
-    state, flush = [noise(5 << 20)], replace.flush_file
+    state, flush = [noise(5 << 20)], new_files.flush_file
     reached, release = threading.Event(), threading.Event()
 
     def in_child():
-        replace.flush_file = flush
+        new_files.flush_file = flush
         saver.save(state, tmp_path / "child.pt")
         saver.close()
 
     monkeypatch.setattr(
-        replace, "flush_file", lambda fd: (reached.set(), release.wait(60), flush(fd))
+        new_files, "flush_file", lambda fd: (reached.set(), release.wait(60), flush(fd))
     )
     with BackgroundSaver() as saver:
         saver.save(state, tmp_path / "parent.pt")

@@ -4,7 +4,7 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
@@ -37,29 +37,6 @@ def flush_directory(directory: StrPath) -> None:
         flush_file(descriptor)
     finally:
         os.close(descriptor)
-
-
-def make_directories(directory: StrPath) -> None:
-    """Work like ``mkdir -p``, and return once each new directory is on stable storage."""
-    directory = Path(directory).absolute()
-    if directory.is_dir():
-        return
-    make_directories(directory.parent)
-    try:
-        directory.mkdir()
-    except FileExistsError:
-        if not directory.is_dir():
-            raise
-        # Another rank has just made it, and may not have flushed it yet.
-        flush_directory(directory.parent)
-        return
-    try:
-        flush_directory(directory.parent)
-    except BaseException:
-        # Remove it, or a later save would find the directory and assume that it is durable.
-        with suppress(OSError):
-            directory.rmdir()
-        raise
 
 
 @contextmanager

@@ -15,9 +15,10 @@ from typing import Any, Protocol, Self
 
 from durabench.checkpoint import reader
 from durabench.checkpoint.background import BackgroundSaver
-from durabench.checkpoint.files import StrPath, make_directories
+from durabench.checkpoint.files import StrPath
 from durabench.checkpoint.format import trees
 from durabench.checkpoint.format.unpickling import MapLocation
+from durabench.checkpoint.io.directories import make_directories
 from durabench.checkpoint.io.expiry import ExpiryTimer
 from durabench.checkpoint.io.locks import WriterLock
 from durabench.checkpoint.runtime import unreported_errors

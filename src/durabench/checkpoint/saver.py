@@ -5,6 +5,8 @@ the new file durable, then the new index, and only then deletes old files.
 
 The index also gives the order of the saves, which the steps do not once a job has gone back or
 started afresh. In case the index is lost, each checkpoint holds a serial that rises with every save.
+
+On a mount with no rename, ``io/in_place.py`` writes both files, and hides those that are unfinished.
 """
 
 import errno
@@ -15,21 +17,25 @@ import re
 import time
 import warnings
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from durabench.checkpoint import fallback, reader, writer
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.files import StrPath, errors_naming, flush_directory
+from durabench.checkpoint.files import StrPath, errors_naming
 from durabench.checkpoint.format.unpickling import MapLocation
-from durabench.checkpoint.io.locks import WriterLock, second_writer
+from durabench.checkpoint.io import in_place, new_files
+from durabench.checkpoint.io.directories import flush_names
+from durabench.checkpoint.io.locks import WriterLock
+from durabench.checkpoint.io.owner_file import second_writer
 from durabench.checkpoint.io.replace import replacing
 from durabench.checkpoint.rotation import Rotation
 
 _INDEX = "checkpoint.json"
 _NAME = re.compile(r"iteration_(-?[0-9]+)\.pth")
-#: A tag is an empty file beside a checkpoint. It says that the saver may delete that checkpoint
+#: A tag is a hidden file beside a checkpoint. It says that the saver may delete that checkpoint
 #: whenever the index does not list it. A file without a tag may be the user's, and is never deleted.
 _TAG = re.compile(rf"\.({_NAME.pattern})\.loose")
 _SERIAL_RECORD = ".saver_serial"
@@ -59,19 +65,24 @@ class Saver:
             raise ValueError(f"max_to_keep must be at least 1, not {max_to_keep}.")
         self._directory = Path(savedir).absolute()
         self._max_to_keep = max_to_keep
-        self._lock = WriterLock(self._directory)
+        self._lock = WriterLock(self._directory, needs_rename=False)
         self._rotation = Rotation(self._directory)
         self._serial = 0
         #: Every name that the index can hold unless another writer has changed it. It is ``None``
         #: until the index has been read under the current lock.
         self._known: set[str] | None = None
+        #: Whether the last save under the current lock finished, and so left no file half written.
+        self._finished = False
 
     def save(self, save_dict: object, global_step: int) -> None:
         """Return once the file and the index are on stable storage."""
         name = f"iteration_{operator.index(global_step):d}.pth"
-        with self._lock.writing() as fresh:
+        with self._lock.writing(lambda: self._listed()[0]) as fresh:
             if fresh:
-                self._known = None
+                self._known, self._finished = None, False
+            if not self._finished:
+                in_place.settle(self._directory, _CHECKS, self._lock.confirm)
+            self._finished = False
             listed = self._names_to_carry_on()
             older = self._candidates(listed, name)
             self._serial = self._next_serial(listed)
@@ -86,14 +97,15 @@ class Saver:
             # save knows that it may delete them.
             new = [] if os.path.lexists(self._directory / name) else [name]
             for loose in (*new, *reversed(unwanted)):
-                (self._directory / f".{loose}.loose").touch()
+                self._tag(loose)
             serial = {_SERIAL_RECORD: b"%020d" % self._serial}
-            writer.save_with_records(save_dict, self._directory / name, serial)
-            with replacing(self._directory / _INDEX) as index:
+            writer.save_with_records(save_dict, self._directory / name, serial, self._placing)
+            with self._placing(self._directory / _INDEX, {}) as index:
                 index.write(json.dumps({"all": kept, "latest": name}).encode())
             # Until now, the index on the disk could still have listed the old files.
             self._delete_loose(kept)
             self._rotation.saved(name, [self._directory / name])
+            self._finished = True
 
     def restore(self, map_location: MapLocation = None, *, weights_only: bool | None = None) -> Any:
         """Return the newest state that verifies, or ``None`` if the directory never held one.
@@ -102,12 +114,15 @@ class Saver:
         it had to skip them all.
         """
 
+        read = partial(reader.load, map_location=map_location, weights_only=weights_only)
+
         def load(path: Path) -> Any:
             with self._rotation.loading(path.name, [path]):
-                return reader.load(path, map_location, weights_only=weights_only)
+                return in_place.read_either(path, read)
 
         for _ in range(_READ_ATTEMPTS):
             listed, trouble = self._listed(restoring=True)
+            self._lock.note_resume(listed)
             troubles = [trouble] if trouble else []
             found = fallback.first_whole(self._paths(listed), load, troubles)
             # If the index has changed, a writer deleted those files meanwhile, so try again.
@@ -135,6 +150,17 @@ class Saver:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _placing(self, path: Path, phases_s: dict[str, float]) -> AbstractContextManager[BinaryIO]:
+        rewriting = partial(in_place.rewriting, confirm=self._lock.confirm)
+        return replacing(path, phases_s, without_rename=rewriting, confirm=self._lock.confirm)
+
+    def _tag(self, name: str) -> None:
+        tag = self._directory / f".{name}.loose"
+        if not self._lock.on_network_mount:
+            tag.touch()
+        elif not tag.exists():
+            new_files.write(tag)
 
     def _paths(self, names: list[str]) -> list[Path]:
         return [self._directory / name for name in reversed(names)]
@@ -184,7 +210,7 @@ class Saver:
             # so they must not be deleted.
             listed = listed[-self._max_to_keep :]
         elif self._known is not None and not self._known.issuperset(listed):
-            # On a network mount, the lock may keep out only the writers on this host.
+            # An earlier release on another client knows nothing of the owner file.
             raise second_writer(self._directory, f"has changed {_INDEX}")
         return listed
 
@@ -192,8 +218,7 @@ class Saver:
         """Return the checkpoints, oldest first, and what is wrong with the index, if anything."""
         path = self._directory / _INDEX
         try:
-            with errors_naming(path):
-                names, consistent = _parse_index(path.read_bytes())
+            names, consistent = in_place.read_either(path, _read_index)
         except FileNotFoundError:
             names = self._on_disk(restoring)
             return names, f"{path} is missing." if names else ""
@@ -211,9 +236,10 @@ class Saver:
         alone can mislead: a step after a fresh start, and a time after a copy.
         """
         try:
-            matches = filter(None, map(_NAME.fullmatch, os.listdir(self._directory)))
+            names = in_place.finished(os.listdir(self._directory))
         except FileNotFoundError:
             return []
+        matches = filter(None, map(_NAME.fullmatch, names))
         files = [
             _Found(
                 self._serial_of(m[0], restoring), int(m[1]), _time_ns(self._directory / m[0]), m[0]
@@ -235,12 +261,15 @@ class Saver:
         if self._rotation.suspects() or all(tag[1] in wanted for tag in self._tags()):
             return
         # The index that dropped a file may not be durable yet, if its save was cut short.
-        flush_directory(self._directory)
+        flush_names(self._directory)
         self._delete_loose(wanted)
 
     def _delete_loose(self, kept: Collection[str]) -> None:
         """Delete each tagged checkpoint that is not kept, and then every tag."""
-        for tag in self._tags():
+        tags = self._tags()
+        # Confirm after the listing, so that none of these tags can be a later writer's.
+        self._lock.confirm()
+        for tag in tags:
             try:
                 if tag[1] not in kept:
                     (self._directory / tag[1]).unlink(missing_ok=True)
@@ -259,9 +288,10 @@ def _time_ns(path: Path) -> int:
         return 0
 
 
-def _parse_index(text: bytes) -> tuple[list[str], bool]:
+def _read_index(path: Path) -> tuple[list[str], bool]:
     """Return the listed names, ending in ``latest``, and whether ``all`` ends in that name too."""
-    index = json.loads(text)
+    with errors_naming(path):
+        index = json.loads(path.read_bytes())
     names: list[Any]
     if not isinstance(index, dict) or not isinstance(index.get("all"), list):
         raise ValueError('it has no list "all"')
@@ -272,3 +302,7 @@ def _parse_index(text: bytes) -> tuple[list[str], bool]:
             raise ValueError(f"{name!r} is not a checkpoint's name")
     # A step that was saved twice keeps only its later place in the list.
     return list(dict.fromkeys(reversed(names)))[::-1], names[-1:] == index["all"][-1:]
+
+
+#: For the names of the files that a saver writes, the function that raises unless one is whole.
+_CHECKS: in_place.Checks = {_NAME: reader.verify, re.compile(re.escape(_INDEX)): _read_index}

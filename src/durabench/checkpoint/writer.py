@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import UntypedStorage
@@ -13,10 +14,13 @@ from durabench.checkpoint.files import StrPath, absolute
 from durabench.checkpoint.format import archive
 from durabench.checkpoint.format.archive import ZipRecord
 from durabench.checkpoint.format.pickling import capture
+from durabench.checkpoint.io import in_place
 from durabench.checkpoint.io.disk import DiskFile
-from durabench.checkpoint.io.replace import replacing
+from durabench.checkpoint.io.replace import Placing, replacing
 from durabench.checkpoint.io.stream import ChunkStream, streaming
 from durabench.phases import FORMER_NAMES, Phase, timed
+
+_USUAL_PLACING: Placing = partial(replacing, without_rename=in_place.creating)
 
 
 class _PhaseTimes(dict[str, float]):
@@ -63,7 +67,12 @@ def save(obj: object, path: StrPath) -> None:
     save_with_records(obj, path, {})
 
 
-def save_with_records(obj: object, path: StrPath, extra_records: Mapping[str, bytes]) -> None:
+def save_with_records(
+    obj: object,
+    path: StrPath,
+    extra_records: Mapping[str, bytes],
+    placing: Placing = _USUAL_PLACING,
+) -> None:
     """Work like ``save``, and add these small records to the file. ``torch.load`` ignores them."""
     path, phases_s = absolute(path), dict[str, float]()
     with timed(phases_s, Phase.SERIALIZE):
@@ -71,17 +80,20 @@ def save_with_records(obj: object, path: StrPath, extra_records: Mapping[str, by
         records = archive.place_storages(captured.sizes_bytes)
         pickled = captured.pickle()
     put_storages = partial(_put_live, records, storages)
-    write_archive(path, pickled, records, put_storages, phases_s, extra_records=extra_records)
+    write_archive(
+        path, pickled, records, put_storages, phases_s, extra_records=extra_records, placing=placing
+    )
 
 
 def write_archive(
-    path: StrPath,
+    path: Path,
     pickled: bytes,
     storage_records: Sequence[ZipRecord],
     put_storages: Callable[[ChunkStream], list[int]],
     phases_s: dict[str, float],
     paced: Callable[[Iterable[int]], Iterable[int]] = iter,
     extra_records: Mapping[str, bytes] | None = None,
+    placing: Placing = _USUAL_PLACING,
 ) -> Receipt:
     """Write a checkpoint file durably. Both the blocking and the background save end here.
 
@@ -96,7 +108,7 @@ def write_archive(
     sizes_bytes = ((archive.FOLDER + name, len(data)) for name, data in contents.items())
     last_records = archive.place(sizes_bytes, archive.end_of(storage_records))
     records = [*storage_records, *last_records]
-    with replacing(path, phases_s) as sibling, timed(phases_s, Phase.WRITE):
+    with placing(path, phases_s) as sibling, timed(phases_s, Phase.WRITE):
         file = DiskFile(sibling.fileno())
         with streaming(file, archive.file_bytes(records)) as stream:
             crcs = put_storages(stream)

@@ -15,8 +15,8 @@ from durabench.snippets.snippet import Snippet
 State = dict[str, torch.Tensor]
 #: Each tensor's dtype and shape. A resuming job knows this much from having built its model.
 Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
-#: The calls that durabench's own library needs from a target.
-DURABLE_CALLS = frozenset({"rename", "fsync", "dirsync"})
+#: The calls that durabench's own library needs from a target, though ``Saver`` needs no rename.
+DURABLE_CALLS = frozenset({"rename", "fsync"})
 
 
 class Strategy(Protocol):

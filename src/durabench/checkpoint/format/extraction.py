@@ -70,7 +70,8 @@ class Extractor:
         span_bytes = sum(each.entry.end - each.entry.start for each in stored)
         file = DiskFile(self._descriptor)
         with file.borrowed():
-            read_all(file, stored, _READERS if span_bytes > CHUNK_BYTES else 0)
+            in_parallel = span_bytes > CHUNK_BYTES and not file.in_order
+            read_all(file, stored, _READERS if in_parallel else 0)
         for transfer in transfers:
             if transfer.entry.info.compress_type:
                 self._inflate(transfer)

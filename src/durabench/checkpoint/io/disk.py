@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from durabench.checkpoint.io import filesystems
 from durabench.checkpoint.io.memory import CHUNK_BYTES
 from durabench.checkpoint.runtime.libc import LIBC
 
@@ -17,20 +18,30 @@ _PAGE_BYTES = 4096
 _AT_EMPTY_PATH = 0x1000
 _STATX_DIOALIGN = 0x2000
 _STATX = struct.Struct("=I152xI96x")  # stx_mask, stx_dio_offset_align
-_TMPFS_MAGIC = 0x01021994
 #: Pages this far behind a buffered write have probably reached the disk, so they can be dropped.
 _WRITE_BEHIND_BYTES = 64 << 20
+_CLOSED_BY_A_CHILD = (
+    "rclone ends an upload when a child process closes its copy of the descriptor. Save again, and "
+    "let no child process start a program or exit until the save has finished."
+)
 
 
 class DiskFile:
     """An open file that uses direct I/O if it can, and buffered I/O otherwise.
 
-    Offsets, lengths and memory addresses must be multiples of ``alignment_bytes``.
+    Offsets, lengths and memory addresses must be multiples of ``alignment_bytes``. If ``in_order``
+    is set, the mount may refuse any write but one at the file's end, and any other change of size.
+    It may also start a new download for each read that does not follow the last.
     """
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        alignment_bytes = _direct_alignment_bytes(descriptor)
+        alignment_bytes, self.in_order = _demands_of(descriptor)
+        if self.in_order:
+            # Direct I/O would pad the last block, and the padding could not be cut off. The kernel
+            # would also split each read into requests that arrive in any order.
+            self.direct, self.alignment_bytes = False, 1
+            return
         self.direct = 0 < alignment_bytes <= CHUNK_BYTES // 4 and self._set_direct(True)
         self.alignment_bytes = max(alignment_bytes, _PAGE_BYTES) if self.direct else _PAGE_BYTES
 
@@ -68,6 +79,8 @@ class DiskFile:
             try:
                 count = os.pwrite(self._descriptor, data[done:], offset + done)
             except OSError as error:
+                if self.in_order and error.errno == errno.EBADF:
+                    error.add_note(_CLOSED_BY_A_CHILD)
                 self._fall_back(error, was_direct)
                 continue
             if not count:
@@ -123,20 +136,19 @@ class DiskFile:
                         )
 
 
-def _direct_alignment_bytes(descriptor: int) -> int:
-    """Return the alignment that direct I/O needs on this file, or zero if there is no direct I/O.
+def _demands_of(descriptor: int) -> tuple[int, bool]:
+    """Return the alignment that direct I/O needs on this file, and whether to use it in order.
 
-    tmpfs, and ext4 with ``data=journal``, accept O_DIRECT and then ignore it. They count as zero
-    too.
+    The alignment is zero if there is no direct I/O. tmpfs, and ext4 with ``data=journal``, accept
+    O_DIRECT and then ignore it. They count as zero too.
     """
     if not _O_DIRECT or sys.platform != "linux":
-        return 0
+        return 0, False
     facts = ctypes.create_string_buffer(_STATX.size)
     statx = getattr(LIBC, "statx", None)
     if statx and statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_DIOALIGN, facts) == 0:
         mask, alignment_bytes = _STATX.unpack(facts.raw)
         if mask & _STATX_DIOALIGN:
-            return int(alignment_bytes)
-    if LIBC.fstatfs(descriptor, facts) == 0 and struct.unpack_from("l", facts)[0] == _TMPFS_MAGIC:
-        return 0
-    return _PAGE_BYTES
+            return int(alignment_bytes), False
+    number = filesystems.number_of(descriptor)
+    return 0 if number == filesystems.TMPFS else _PAGE_BYTES, number in filesystems.IN_ORDER

@@ -1,19 +1,21 @@
 """Keeps a second writer out of a checkpoint directory. Readers take no lock.
 
-The lock is an ``flock``, so the kernel releases it when its process dies.
+The lock is an ``flock``, so the kernel releases it when its process dies. On a network mount it
+reaches only the processes that use the same mount, so there the writer also holds an owner file.
 """
 
-import errno
 import fcntl
 import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from durabench.checkpoint.files import make_directories
+from durabench.checkpoint.io import filesystems
+from durabench.checkpoint.io.directories import make_directories
+from durabench.checkpoint.io.owner_file import OwnerFile, second_writer
 
 #: How long to wait for the lock. A killed process keeps its locks until its memory has been freed.
 _PATIENCE_S = 1.0
@@ -21,12 +23,8 @@ _POLL_S = 0.02
 
 _changing = threading.RLock()
 _held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
-
-
-def second_writer(place: Path, evidence: str) -> OSError:
-    """Return the error that refuses a save because of another writer."""
-    advice = "Stop one of the two writers, or give each a place of its own"
-    return OSError(errno.EBUSY, f"Another writer {evidence}. {advice}", str(place))
+#: The checkpoints that each place held when this process last resumed from it.
+_resumed_from: dict[Path, Sequence[object]] = {}
 
 
 class WriterLock:
@@ -36,20 +34,36 @@ class WriterLock:
     then on. So a job can make a new saver without having to drop every reference to the old one.
     """
 
-    def __init__(self, place: Path, *, beside: bool = False) -> None:
-        """Lock the directory ``place`` itself or, with ``beside``, a hidden file next to that name."""
+    def __init__(self, place: Path, *, beside: bool = False, needs_rename: bool = True) -> None:
+        """Lock the directory ``place`` itself or, with ``beside``, a hidden file next to that name.
+
+        A writer that ``needs_rename`` is refused a mount that has none.
+        """
         self._place = place
         self._path = place.with_name(f".{place.name}.lock") if beside else place
+        self._directory = place.parent if beside else place
         self._beside = beside
+        self._needs_rename = needs_rename
+        self._owner: OwnerFile | None = None
         self._descriptor: int | None = None
         self._saving = threading.RLock()
         self._superseded = False
 
+    @property
+    def on_network_mount(self) -> bool:
+        """Whether the place is on a network mount. It is known once the lock has been acquired."""
+        return self._owner is not None
+
+    def note_resume(self, checkpoints: Sequence[object]) -> None:
+        """Remember that this process resumes from the place, which holds these checkpoints now."""
+        _resumed_from[self._place] = checkpoints
+
     @contextmanager
-    def writing(self) -> Iterator[bool]:
+    def writing(self, checkpoints: Callable[[], Sequence[object]] = list) -> Iterator[bool]:
         """Hold the lock for one save, and yield whether it was only just acquired.
 
         If it was, another writer may have changed the directory since this one last saved.
+        ``checkpoints`` returns those that this writer may come to delete, as for ``note_resume``.
         """
         with self._saving:
             if self._superseded:
@@ -57,12 +71,43 @@ class WriterLock:
             # The directory may have been moved away or deleted since the last save.
             fresh = not self._covers(self._path)
             if fresh:
-                self.release()
+                self._unlock()
                 self._acquire()
-            yield fresh
+            try:
+                claimed = self._claim(checkpoints, fresh)
+            except BaseException:
+                self._unlock()
+                raise
+            yield fresh or claimed
+
+    def confirm(self) -> None:
+        """Raise if a writer on another client has taken over. Call it before publishing or deleting."""
+        if self._owner:
+            self._owner.confirm()
 
     def release(self) -> None:
-        with self._saving, _changing:
+        with self._saving:
+            owner, self._owner = self._owner, None
+            try:
+                if owner:
+                    owner.release()
+            finally:
+                self._unlock()
+
+    def _claim(self, checkpoints: Callable[[], Sequence[object]], fresh: bool) -> bool:
+        """Hold the owner file if the mount needs one, and return whether it was only just claimed."""
+
+        def has_resumed() -> bool:
+            present = checkpoints()
+            return not present or present == _resumed_from.get(self._place)
+
+        if fresh and not self._owner and not filesystems.is_local(self._directory):
+            name = f".{self._place.name}.owner" if self._beside else ".durabench_owner"
+            self._owner = OwnerFile(self._directory / name, self._place, self._needs_rename)
+        return self._owner is not None and self._owner.hold(has_resumed, _PATIENCE_S)
+
+    def _unlock(self) -> None:
+        with _changing:
             descriptor, self._descriptor = self._descriptor, None
             _held.discard(self)
             if descriptor is not None:
@@ -74,7 +119,7 @@ class WriterLock:
             self.release()
 
     def _acquire(self) -> None:
-        make_directories(self._path.parent if self._beside else self._path)
+        make_directories(self._directory)
         deadline_s = time.monotonic() + _PATIENCE_S
         while not self._try():
             if time.monotonic() > deadline_s:
@@ -88,7 +133,7 @@ class WriterLock:
             for other in list(_held):
                 if other._covers(self._path) and other._saving.acquire(blocking=False):
                     self._descriptor, other._descriptor = other._descriptor, None
-                    other._superseded = True
+                    other._superseded, other._owner = True, None
                     other._saving.release()
                     _held.add(self)
                     return True
@@ -130,7 +175,7 @@ def _after_fork() -> None:
     _changing.release()
     for lock in list(_held):
         descriptor, lock._descriptor = lock._descriptor, None
-        lock._saving = threading.RLock()
+        lock._saving, lock._owner = threading.RLock(), None
         if descriptor is not None:
             with suppress(OSError):
                 os.close(descriptor)

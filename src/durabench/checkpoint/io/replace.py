@@ -2,35 +2,46 @@
 
 The new contents go into a temporary file in the same directory, called a sibling. The sibling is
 flushed and renamed over the old file, and then the directory is flushed.
+
+On a network mount the sibling is closed before the rename, and is flushed once more after it.
 """
 
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
-from durabench.checkpoint.files import (
-    NOT_OFFERED,
-    StrPath,
-    absolute,
-    errors_naming,
-    flush_directory,
-    flush_file,
-    make_directories,
-)
-from durabench.checkpoint.io import mount_check, siblings
+from durabench.checkpoint.files import NOT_OFFERED, StrPath, absolute, errors_naming
+from durabench.checkpoint.io import mount_check, new_files, siblings
+from durabench.checkpoint.io.directories import flush_names, make_directories
 from durabench.phases import Phase, timed
+
+#: A way to write a file durably. It is given the path, and a dict for the seconds of its phases.
+Placing = Callable[[Path, dict[str, float]], AbstractContextManager[BinaryIO]]
+#: Raises if the writer has lost its right to change the directory.
+Confirm = Callable[[], None]
+
+
+def _refuse(final: Path, phases_s: dict[str, float]) -> NoReturn:
+    raise mount_check.no_rename(final.parent)
 
 
 @contextmanager
-def replacing(path: StrPath, phases_s: dict[str, float] | None = None) -> Iterator[BinaryIO]:
+def replacing(
+    path: StrPath,
+    phases_s: dict[str, float] | None = None,
+    *,
+    without_rename: Placing = _refuse,
+    confirm: Confirm = lambda: None,
+) -> Iterator[BinaryIO]:
     """Yield a binary file whose contents are durably at ``path`` once the block ends without an error.
 
     After an error, ``path`` holds the old file or, if the error came after the rename, the whole
-    new one. The seconds spent on the two flushes and the rename are added to ``phases_s``.
+    new one. The seconds spent on the flushes and the rename are added to ``phases_s``. ``confirm``
+    is called just before the rename. If the mount has none, ``without_rename`` writes the file.
     """
     phases_s = {} if phases_s is None else phases_s
     final = Path(os.path.realpath(absolute(path)))
@@ -39,20 +50,23 @@ def replacing(path: StrPath, phases_s: dict[str, float] | None = None) -> Iterat
         make_directories(final.parent)
         # Clear the siblings of killed saves first, because this save may need their space.
         siblings.clear_abandoned(final.parent)
-        mount_check.check(final.parent)
-        with _sibling(final.parent, old) as (staged, lock):
-            # Write through a second descriptor. It is closed before the rename, so an error at close
-            # stops the save, while the first descriptor keeps the lock until after the rename.
-            with _closing(os.fdopen(os.dup(lock), "wb")) as file:
+        mount = mount_check.check(final.parent)
+        if mount.renames:
+            sibling = _locked_sibling if mount.local else _unlocked_sibling
+            with sibling(final.parent, old.st_mode & 0o777 if old else 0o666) as (staged, opened):
+                with new_files.filling(opened, phases_s) as file:
+                    if old:
+                        _inherit(opened, old)
+                    yield file
+                confirm()
+                with timed(phases_s, Phase.RENAME):
+                    _rename(staged, final)
+        else:
+            with without_rename(final, phases_s) as file:
                 yield file
-                file.flush()
-                with timed(phases_s, Phase.FILE_FLUSH):
-                    flush_file(file.fileno())
-            with timed(phases_s, Phase.RENAME):
-                _rename(staged, final)
         # The new name belongs to the directory, so flushing the file cannot keep it.
         with timed(phases_s, Phase.DIRECTORY_FLUSH):
-            _flush_new_name(final)
+            _flush_new_name(final, mount)
 
 
 def _replaceable(final: Path) -> os.stat_result | None:
@@ -70,19 +84,30 @@ def _replaceable(final: Path) -> os.stat_result | None:
 
 
 @contextmanager
-def _sibling(directory: Path, old: os.stat_result | None) -> Iterator[tuple[Path, int]]:
-    """Yield a new sibling and the descriptor that locks it. Remove the sibling if the block fails."""
-    staged, lock = siblings.create(directory, old.st_mode & 0o777 if old else 0o666)
+def _locked_sibling(directory: Path, mode: int) -> Iterator[tuple[Path, int]]:
+    """Yield a new sibling and a descriptor for the block to close. Remove it if the block fails."""
+    staged, lock = siblings.create(directory, mode)
     try:
-        if old:
-            _inherit(lock, old)
-        yield staged, lock
+        # The block gets a second descriptor. It is closed before the rename, so an error at close
+        # stops the save, while the first descriptor keeps the lock until after the rename.
+        yield staged, os.dup(lock)
     except BaseException:
         siblings.remove(staged)
         with suppress(OSError):
             siblings.release(lock)
         raise
     siblings.release(lock)
+
+
+@contextmanager
+def _unlocked_sibling(directory: Path, mode: int) -> Iterator[tuple[Path, int]]:
+    """Work like ``_locked_sibling``, but keep nothing open, since some mounts rename no open file."""
+    staged = siblings.unlocked_path(directory)
+    try:
+        yield staged, new_files.create(staged, mode)
+    except BaseException:
+        siblings.remove(staged)
+        raise
 
 
 def _inherit(descriptor: int, old: os.stat_result) -> None:
@@ -108,18 +133,6 @@ def _if_permitted() -> Iterator[None]:
             raise
 
 
-@contextmanager
-def _closing(file: BinaryIO) -> Iterator[BinaryIO]:
-    """Close the file. Raise an error from closing it only if the block itself raised none."""
-    try:
-        yield file
-    except BaseException:
-        with suppress(OSError):
-            file.close()
-        raise
-    file.close()
-
-
 def _rename(staged: Path, final: Path) -> None:
     try:
         os.replace(staged, final)
@@ -128,9 +141,11 @@ def _rename(staged: Path, final: Path) -> None:
         raise
 
 
-def _flush_new_name(final: Path) -> None:
+def _flush_new_name(final: Path, mount: mount_check.Abilities) -> None:
     try:
-        flush_directory(final.parent)
+        if mount.flushes_again:
+            new_files.flush_again(final)
+        flush_names(final.parent)
     except OSError as error:
         error.add_note("The new file is in place, but its directory could not be flushed.")
         raise

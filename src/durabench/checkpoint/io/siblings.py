@@ -3,6 +3,9 @@
 A killed save leaves its sibling behind, and a later save clears it away. To tell the two apart, a
 writer holds a lock on its sibling until the rename. The kernel releases the lock when the process
 dies, so a sibling that can be locked has no writer.
+
+On a network mount a sibling is closed before its rename, so it can hold no lock. There its name says
+which process writes it.
 """
 
 import errno
@@ -15,21 +18,25 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from durabench.checkpoint.runtime.process_identity import ProcessIdentity
+
 _NAME = re.compile(r"\.durabench-(?P<host>[0-9a-f]{8})-[0-9a-f]{16}\.tmp")
+_UNLOCKED_NAME = re.compile(r"\.durabench-([0-9a-f]{16})-([0-9]+)-([0-9]+)-[0-9a-f]{16}\.tmp")
 _ATTEMPTS = 100
-#: Some network mounts have no locks, or locks that other hosts cannot see. There, a sibling counts
-#: as abandoned only once it is this old.
+#: A sibling whose writer cannot be seen from this host counts as abandoned once it is this old.
 ABANDONED_AFTER_S = 3600
 
 
-def new_path(directory: Path) -> Path:
-    return directory / f".durabench-{_host()}-{os.urandom(8).hex()}.tmp"
+def unlocked_path(directory: Path) -> Path:
+    """Return a new path for a sibling that will hold no lock."""
+    scope, pid, start_ticks = ProcessIdentity.current()
+    return directory / f".durabench-{scope}-{pid}-{start_ticks}-{os.urandom(8).hex()}.tmp"
 
 
 def create(directory: Path, mode: int) -> tuple[Path, int]:
     """Create a sibling, and return its path and a descriptor that holds its lock."""
     for _ in range(_ATTEMPTS):
-        path = new_path(directory)
+        path = directory / f".durabench-{_host()}-{os.urandom(8).hex()}.tmp"
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         claimed = False
         try:
@@ -65,13 +72,27 @@ def clear_abandoned(directory: Path) -> None:
             if match := _NAME.fullmatch(name):
                 with suppress(OSError):
                     _clear_if_abandoned(directory / name, from_here=match["host"] == _host())
+            elif match := _UNLOCKED_NAME.fullmatch(name):
+                writer = ProcessIdentity(match[1], int(match[2]), int(match[3]))
+                with suppress(OSError):
+                    _clear_if_ended(directory / name, writer)
+
+
+def _clear_if_ended(path: Path, writer: ProcessIdentity) -> None:
+    running = writer.is_running()
+    if running is False or (running is None and _is_old(path.lstat())):
+        path.unlink()
+
+
+def _is_old(status: os.stat_result) -> bool:
+    return time.time() - status.st_mtime > ABANDONED_AFTER_S
 
 
 def _clear_if_abandoned(path: Path, from_here: bool) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         locked = _lock(descriptor, fcntl.LOCK_SH)
-        old = time.time() - os.fstat(descriptor).st_mtime > ABANDONED_AFTER_S
+        old = _is_old(os.fstat(descriptor))
         if (locked and from_here) or (locked is not False and old):
             path.unlink()
     finally:

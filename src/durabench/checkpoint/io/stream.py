@@ -78,8 +78,13 @@ class ChunkStream:
         self._chunk.view[self._filled_bytes : padded_bytes] = bytes(
             padded_bytes - self._filled_bytes
         )
-        self._file.write(self._chunk.view[:padded_bytes], self._offset)
-        memory.return_chunk(self._chunk)
+        write = partial(self._file.write, self._chunk.view[:padded_bytes], self._offset)
+        if self._file.in_order and self._offset:
+            # It must wait behind the chunks that the pool has yet to write.
+            self._pool.submit(write, always=partial(memory.return_chunk, self._chunk))
+        else:
+            write()
+            memory.return_chunk(self._chunk)
         return self._offset + self._filled_bytes
 
     def _spaces(self, size_bytes: int) -> Iterator[tuple[int, int, int]]:
@@ -115,13 +120,15 @@ def streaming(file: DiskFile, size_bytes: int) -> Iterator[ChunkStream]:
 
     When the block ends, the bytes are written but not flushed.
     """
-    if size_bytes > CHUNK_BYTES:
+    if size_bytes > CHUNK_BYTES and not file.in_order:
         file.reserve(memory.round_up(size_bytes, file.alignment_bytes))
     # The kernel runs buffered writes to one file one at a time, so more threads would only spin.
+    # A file that must be written in order is never direct, so it gets one thread too.
     with ThreadPool(_DIRECT_WRITERS if file.direct else 1) as pool:
         stream = ChunkStream(file, pool)
         yield stream
         written_bytes = stream.finish()
     if written_bytes != size_bytes:
         raise RuntimeError(f"Wrote {written_bytes} bytes of an archive planned at {size_bytes}.")
-    file.truncate(size_bytes)
+    if not file.in_order:
+        file.truncate(size_bytes)

@@ -19,7 +19,7 @@ import torch
 from durabench.checkpoint import fallback
 from durabench.checkpoint.blobs import store
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.files import flush_directory
+from durabench.checkpoint.io.directories import flush_names
 from durabench.checkpoint.io.locks import WriterLock
 from durabench.checkpoint.rotation import Rotation
 from durabench.checkpoint.snapshot import commits, states
@@ -72,6 +72,7 @@ class EpochStore:
 
         In the second case, the ranks together must name exactly the nodes that the epoch has.
         """
+        self._note_resume()
         commit = self.ranks.on_rank_zero(lambda: self._commit_of(_checked(epoch)))
         return self._load(commit, nodes, device)
 
@@ -79,6 +80,7 @@ class EpochStore:
         self, nodes: Collection[str] | None, device: Device
     ) -> tuple[int, dict[str, NodeState]] | None:
         for _ in range(_READ_ATTEMPTS):
+            self._note_resume()
             whole, unreadable = self.ranks.on_rank_zero(self._commits)
             troubles = list(unreadable)
             found = fallback.first_whole(whole, lambda c: self._load(c, nodes, device), troubles)
@@ -92,6 +94,12 @@ class EpochStore:
         if troubles:
             raise fallback.none_whole(self.names.place, troubles)
         return None
+
+    def _note_resume(self) -> None:
+        # Only rank 0 takes the lock. A directory that cannot be listed is for the load to report.
+        if self.ranks.is_rank_zero():
+            with suppress(OSError):
+                self.lock.note_resume(self.names.committed())
 
     def _all_nodes(self, own: Collection[str]) -> list[str]:
         """Return the nodes of all ranks. Refuse a name that is repeated or cannot be a file's name."""
@@ -113,7 +121,7 @@ class EpochStore:
 
     def _begin(self, epoch: int, held: ExitStack) -> tuple[int, bool]:
         """Take the lock. Return this save's serial, and whether its files must be staged."""
-        if held.enter_context(self.lock.writing()):
+        if held.enter_context(self.lock.writing(self.names.committed)):
             self._serial = None
         if self._serial is None:
             self._serial = self._highest_serial()
@@ -121,7 +129,7 @@ class EpochStore:
         committed = self.names.committed()
         if not committed and not self.names.written():
             self.names.first_save.touch()
-            flush_directory(self.names.directory)
+            flush_names(self.names.directory)
         # A crashed save may have left a staged file with this same serial. Staging again overwrites
         # it, where otherwise the new commit would make it look valid.
         staged = [file.epoch for file in self.names.all_staged()]
@@ -140,7 +148,9 @@ class EpochStore:
         return None if self._checksummed else commits.crc_of_file(path)
 
     def _commit(self, commit: Commit) -> None:
+        self.lock.confirm()
         commits.write(commit, self.names.commit(commit.epoch))
+        self.lock.confirm()
         # The save is durable whatever happens next, and the next save finishes any tidying that
         # fails.
         for tidy in (self._settle_staged, lambda: self._delete_old(commit)):
@@ -174,6 +184,7 @@ class EpochStore:
         # Go newest first, so that an epoch that cannot be deleted does not block the deletion of
         # every later one.
         for old in (older[name] for name in unwanted):
+            self.lock.confirm()
             for path in self._files_of(old):
                 path.unlink(missing_ok=True)
             # Delete the commit last. After a crash, it tells the next save to finish the deletion.

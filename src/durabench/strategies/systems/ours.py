@@ -16,7 +16,7 @@ def spec(
         builder(snippet),
         keeps=KEPT,
         copies=copies,
-        needs=DURABLE_CALLS,
+        needs=DURABLE_CALLS - {"rename"} if name == "saver" else DURABLE_CALLS,
         libraries=(serializer, "zlib-ng"),
         snippet=snippet,
         proven=True,
