@@ -32,6 +32,22 @@ class WritesAMarkerLast(Sound):
         return torch.load(max(self.directory.glob("*.done")).with_suffix(".pt"))
 
 
+class RenamesAFolder(Sound):
+    """An object store moves a folder's files one at a time."""
+
+    def save(self, state, step):
+        staged = self.directory / "staged"
+        staged.mkdir(exist_ok=True)
+        write_flushed(step, staged / "step")
+        write_flushed(state, staged / "model.pt")
+        staged.rename(self.directory / f"step-{step:05}")
+
+    def load(self):
+        newest = max(self.directory.glob("step-*"))
+        torch.load(newest / "step")
+        return torch.load(newest / "model.pt")
+
+
 class OverwritesAndFlushes(Sound):
     def save(self, state, step):
         write_flushed(state, self.path)
@@ -72,7 +88,7 @@ MOUNT_REPAIRS = [
         *(Setup("sshfs", RenamesUnflushed), "before the rename, too", Setup("sshfs", FlushesAgain)),
     ),
     MountRepair(
-        *(CauseKind.OVERWRITES_IN_PLACE, (Party.SAVER,), Fault.POWER_CUT),
+        *(CauseKind.EXPOSES_INCOMPLETE_FILE, (Party.SAVER,), Fault.POWER_CUT),
         *(Setup("sshfs", OverwritesAndFlushes), "a marker last", Setup("sshfs", WritesAMarkerLast)),
     ),
     MountRepair(
@@ -83,7 +99,9 @@ MOUNT_REPAIRS = [
     ),
     MountRepair(
         *(CauseKind.MOUNT_RENAMES_IN_STEPS, (Party.MOUNT,), Fault.CLIENT_LOSS),
-        *(Setup("rclone", Sound), "a marker last", Setup("rclone", WritesAMarkerLast)),
+        Setup("s3fs", RenamesAFolder),
+        "a marker last",
+        Setup("s3fs", WritesAMarkerLast),
     ),
     MountRepair(
         *(CauseKind.SERVER_LOSES_FLUSHED_DATA, (Party.SERVER,), Fault.POWER_CUT),

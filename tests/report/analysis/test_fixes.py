@@ -229,7 +229,9 @@ def test_the_printed_fix_mends_the_saver(repair, tmp_path):
 def test_the_printed_fix_mends_the_saver_or_its_mount(repair, tmp_path):
     def search_of(trial):
         mount = Served.on(directory(tmp_path), require_service(trial.mount)).probed([repair.fault])
-        subject = replace(subject_of(trial.saver), timeout_s=repair.timeout_s)
+        subject = StrategySubject(
+            class_spec("saver", trial.saver), BANK, 1, timeout_s=repair.timeout_s
+        )
         return subject, (repair.fault, EngineName.MOUNT), tmp_path, mount
 
     _, failure = searched(*search_of(repair.before))
