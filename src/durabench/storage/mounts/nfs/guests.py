@@ -39,6 +39,7 @@ class NfsService(Service):
         self.point, self._mailbox = folder / _POINT, folder / _MAILBOX
         self._backing = (folder / _IMAGE).parent
         self._servers, self._clients = servers, clients
+        clients.boot_ahead()
         self._server = servers.restart()
         self._bridge = ExitStack()
         #: The client and the child that relays calls to it, while they are alive.
@@ -127,7 +128,6 @@ def start(settings: ServiceSettings) -> Iterator[Service]:
             # With "c" it takes no lock on the image, which the next guest has open too.
             device=f"ubd0c=../../{_IMAGE}",
             link=ends[0],
-            hardware_address="02:00:00:00:00:01",
             memory=memory,
         )
         client_spec = GuestSpec(
@@ -136,7 +136,6 @@ def start(settings: ServiceSettings) -> Iterator[Service]:
             arguments=settings.options,
             device=f"iomem=mmapper,../../{_MAILBOX}",
             link=ends[1],
-            hardware_address="02:00:00:00:00:02",
             memory=memory,
         )
         servers = cleanup.enter_context(closing(Machine(server_spec, network)))

@@ -31,6 +31,8 @@ _FAST_BOOT = (
     "lpj=5000000",
 )
 _FRAME_BYTES = 9000
+#: Both ends have this one, since an interface without ARP sends each frame to its own address.
+_HARDWARE_ADDRESS = "02:00:00:00:00:01"
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,8 @@ class GuestSpec:
     arguments: Sequence[str]
     #: The kernel's argument for its disk or its mailbox, with a path from its folder.
     device: str
-    #: Its end of the link, on which a datagram is an Ethernet frame, and its address there.
+    #: Its end of the link, on which a datagram is an Ethernet frame.
     link: socket.socket
-    hardware_address: str
     #: A tmpfs, on which it gets a folder for its memory and its log.
     memory: Path
 
@@ -98,7 +99,7 @@ class GuestSpec:
         module = self.program.__name__.rpartition(".")[2]
         variables = {"PYTHONPATH": str(Path(__file__).parent), "LC_ALL": "C"}
         variables |= {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-        interface = f"transport=fd,fd={link},mac={self.hardware_address},mtu={_FRAME_BYTES}"
+        interface = f"transport=fd,fd={link},mac={_HARDWARE_ADDRESS},mtu={_FRAME_BYTES}"
         return [
             *_LAUNCHER,
             program_path(KERNEL) or KERNEL,
@@ -132,18 +133,20 @@ class Machine:
     def restart(self) -> Guest:
         """Kill the guest that is running, if any, and return a new one that is ready."""
         self._life.close()
-        guest, self._next = self._next or self._boot_next(), None
+        guest, self._next = self.boot_ahead(), None
         self._life = self._next_life.pop_all()
         guest.wait_until_done()
         self._spec.discard_frames()
         guest.tell("")
         if self._has_run:
-            self._next = self._boot_next()
+            self.boot_ahead()
         self._has_run = True
         return guest
 
-    def _boot_next(self) -> Guest:
-        return self._next_life.enter_context(self._spec.booting(self._network))
+    def boot_ahead(self) -> Guest:
+        if self._next is None:
+            self._next = self._next_life.enter_context(self._spec.booting(self._network))
+        return self._next
 
     def close(self) -> None:
         with self._life:

@@ -1,6 +1,6 @@
 """Answers the host's FUSE requests, each by the same system call on the NFS mount.
 
-The bridge must add nothing of its own: the host caches no name, attribute or data, and the guest
+The bridge must add nothing of its own: the host caches no file's name, attributes or data, and the guest
 flushes only where the saver did. Requests are carried out one at a time and in order, so a file has
 been released before the rename that followed its close. A lock that must wait is set aside meanwhile.
 """

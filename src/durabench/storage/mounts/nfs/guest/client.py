@@ -19,9 +19,8 @@ NO_MORE_REPLIES = bytes(fuse.LENGTH.size)
 
 _POINT = "/dev/nfs"
 _OPTIONS = "vers=4.2,proto=tcp,sec=sys"
-#: By default a client gives a connection up after 3 minutes of silence. These shrink that along with
-#: the outage: a hard mount reconnects after 3 s, and a soft one fails its call within a second.
-_HARD, _SOFT = "hard,timeo=10,retrans=2", "soft,timeo=2,retrans=1"
+#: A soft mount takes minutes to give up, and an outage here lasts a second. So its time limit shrinks too.
+_SOFT = "soft,timeo=2,retrans=1"
 
 
 def serve(console: int) -> None:
@@ -29,12 +28,12 @@ def serve(console: int) -> None:
     # Every client has the same name. The server takes a new one for the last one after a reboot, and
     # so drops the dead one's locks and delegations without waiting for its lease to end.
     addresses = f"addr={machine.SERVER_ADDRESS},clientaddr={machine.CLIENT_ADDRESS}"
-    recovery = _SOFT if "soft" in sys.argv else _HARD
+    recovery = _SOFT if "soft" in sys.argv else "hard"
     machine.mount("nfs4", "server:/", _POINT, f"{_OPTIONS},{addresses},{recovery}")
     bridge = Bridge(_POINT)
     mailbox = memoryview(mmap.mmap(os.open(machine.MAILBOX_DEVICE, os.O_RDWR), MAILBOX_BYTES))
     # The mailbox is device memory to the guest's kernel, which cannot do direct I/O from it.
-    request = memoryview(bytearray(MAILBOX_BYTES))
+    request = memoryview(mmap.mmap(-1, MAILBOX_BYTES, mmap.MAP_PRIVATE))
     while os.write(console, machine.DONE) and os.read(console, 1):
         (length,) = fuse.LENGTH.unpack_from(mailbox)
         request[:length] = mailbox[:length]

@@ -5,6 +5,7 @@ Each method takes the request's node and body, and returns the body of the reply
 
 import ctypes
 import fcntl
+import mmap
 import os
 from struct import Struct
 
@@ -20,6 +21,8 @@ _GETDENTS = 217
 #: ``struct linux_dirent64``: the inode, the next entry's offset, this one's length, and the type.
 _DIRECTORY_ENTRY = Struct("=QqHB")
 _ALIGNMENT = 8
+#: The host may offer a MiB for a listing, but each fresh page costs a guest a tenth of a millisecond.
+_LISTING_BYTES = 8192
 
 
 class Files:
@@ -29,11 +32,11 @@ class Files:
         self._names, self._locks = names, locks
         #: What each OPEN tells the host's kernel.
         self.open_flags = 0
-        self._buffer = memoryview(bytearray(fuse.TRANSFER_BYTES))
+        self._buffer = memoryview(mmap.mmap(-1, fuse.TRANSFER_BYTES, mmap.MAP_PRIVATE))
         self._changeable_flags: dict[int, int] = {}
-        #: The descriptors that were written through a mapping, and not flushed since.
-        self._mapped_dirty: set[int] = set()
-        #: Those of them that the host has released, with their nodes.
+        #: The nodes that were written, and not flushed or closed since.
+        self._dirty: set[Node] = set()
+        #: Their descriptors that the host has released meanwhile.
         self._lingering: dict[int, Node] = {}
 
     def _opened(self, node: Node, descriptor: int, flags: int) -> bytes:
@@ -62,15 +65,14 @@ class Files:
             self._changeable_flags[descriptor] = flags & _CHANGEABLE
 
     def read(self, node: Node, body: memoryview) -> memoryview:
-        descriptor, offset, length, _, flags = fuse.TRANSFER_IN.unpack_from(body)
+        descriptor, offset, length, flags = fuse.TRANSFER_IN.unpack_from(body)
         self._follow_flags(descriptor, flags)
         return self._buffer[: os.preadv(descriptor, [self._buffer[:length]], offset)]
 
     def write(self, node: Node, body: memoryview) -> bytes:
-        descriptor, offset, length, source, flags = fuse.TRANSFER_IN.unpack_from(body)
+        descriptor, offset, length, flags = fuse.TRANSFER_IN.unpack_from(body)
         self._follow_flags(descriptor, flags)
-        if source & fuse.FROM_PAGE_CACHE:
-            self._mapped_dirty.add(descriptor)
+        self._dirty.add(node)
         # O_SYNC includes the bit of O_DSYNC. One write can have either without its file having it.
         how = {os.O_SYNC: os.RWF_SYNC, os.O_DSYNC: os.RWF_DSYNC}.get(flags & os.O_SYNC, 0)
         data = body[fuse.TRANSFER_IN.size :][:length]
@@ -94,15 +96,15 @@ class Files:
             os.close(os.dup(descriptor))
         finally:
             self._locks.drop_owner(node.inode, owner)
-        if self._mapped_dirty and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE:
-            self._written_back(node)
+            if node in self._dirty and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE:
+                self._written_back(node)
         return b""
 
     def release(self, node: Node, body: memoryview) -> bytes:
         """The host sends this once the file's last descriptor and mapping have gone."""
         (descriptor,) = fuse.NUMBER.unpack_from(body)
-        # Unmapping writes nothing back on NFS, but a close here would. Dropping a lock does too.
-        if descriptor in self._mapped_dirty and descriptor not in self._locks.flocked:
+        # On NFS, unmapping writes nothing back unless it drops a lock. A close here always would.
+        if node in self._dirty and not self._locks.has_any(descriptor):
             self._lingering[descriptor] = node
         else:
             self._forget(node, descriptor)
@@ -114,12 +116,13 @@ class Files:
             self._forget(self._lingering.pop(descriptor), descriptor)
 
     def _written_back(self, node: Node) -> None:
-        self._mapped_dirty -= node.descriptors
+        self._dirty.discard(node)
         self.close_lingering(node)
 
     def _forget(self, node: Node, descriptor: int) -> None:
         node.descriptors.remove(descriptor)
-        self._mapped_dirty.discard(descriptor)
+        if not node.descriptors:
+            self._dirty.discard(node)
         try:
             self._locks.drop_handle(node, descriptor)
         finally:
@@ -131,10 +134,10 @@ class Files:
         return fuse.OPEN_OUT.pack(descriptor, 0)
 
     def read_directory(self, node: Node, body: memoryview) -> bytes:
-        descriptor, offset, room, _, _ = fuse.TRANSFER_IN.unpack_from(body)
+        descriptor, offset, room, _ = fuse.TRANSFER_IN.unpack_from(body)
         os.lseek(descriptor, offset, os.SEEK_SET)
-        found = ctypes.create_string_buffer(room)
-        end = checked(LIBC.syscall(_GETDENTS, descriptor, found, room))
+        found = ctypes.create_string_buffer(_LISTING_BYTES)
+        end = checked(LIBC.syscall(_GETDENTS, descriptor, found, _LISTING_BYTES))
         listing, reply, at = found.raw, b"", 0
         while at < end:
             inode, next_offset, length, kind = _DIRECTORY_ENTRY.unpack_from(listing, at)

@@ -21,8 +21,8 @@ SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME, SET_BY_HANDLE = (
     1 << n for n in range(7)
 )
 SET_ATIME_NOW, SET_MTIME_NOW = 1 << 7, 1 << 8
-# One flag each of OPEN's reply, FSYNC, WRITE and the requests about locks.
-DIRECT_IO = DATA_ONLY = FROM_PAGE_CACHE = IS_FLOCK = 1
+# One flag each of OPEN's reply, FSYNC and the requests about locks.
+DIRECT_IO = DATA_ONLY = IS_FLOCK = 1
 #: The last byte of a lock that reaches to the end of any file.
 LAST_OFFSET = 2**63 - 1
 
@@ -42,8 +42,9 @@ INIT_OUT = Struct("=4I2H2IH2xI28x")
 #: The inode, size, blocks, three times in seconds and in nanoseconds, mode, links, owner, group,
 #: device and block size.
 ATTRIBUTES = Struct("=3Q3q9I4x")
-#: These precede the attributes. Their padding says that the host may cache the answer for no time.
-ENTRY_OUT, ATTR_OUT = Struct("=Q32x"), Struct("=16x")
+#: These precede the attributes, which their padding forbids the host to cache. The first has the
+#: node, and for how many seconds the host may remember its name.
+ENTRY_OUT, ATTR_OUT = Struct("=Q8xQ16x"), Struct("=16x")
 #: What to set, the handle, size, two times in seconds and in nanoseconds, mode, owner and group.
 SETATTR_IN = Struct("=I4xQQ8xqq8xII4xI4xII4x")
 #: The mode, and for MKNOD the device.
@@ -52,8 +53,8 @@ MKNOD_IN, MKDIR_IN = Struct("=II8x"), Struct("=I4x")
 FLAGS_IN, CREATE_IN = Struct("=I4x"), Struct("=II8x")
 #: The handle, and ``DIRECT_IO``.
 OPEN_OUT = Struct("=QI4x")
-#: The handle, offset, length, ``FROM_PAGE_CACHE``, and the open file's flags.
-TRANSFER_IN = Struct("=QQII8xI4x")
+#: The handle, offset, length, and the open file's flags.
+TRANSFER_IN = Struct("=QQI12xI4x")
 WRITE_OUT = Struct("=I4x")
 #: The handle, and ``DATA_ONLY``.
 FSYNC_IN = Struct("=QI4x")

@@ -31,7 +31,7 @@ class Locks:
         #: By inode and owner: the descriptor that holds its locks, and the handle that it first used.
         self._owners: dict[tuple[int, int], tuple[int, int]] = {}
         #: The handles that have been given to ``flock``.
-        self.flocked: set[int] = set()
+        self._flocked: set[int] = set()
         #: The inodes on which a lock that was refused may now be granted.
         self.changed: set[int] = set()
 
@@ -52,12 +52,16 @@ class Locks:
         handle, owner, first, last, kind, flags = fuse.LOCK_IN.unpack_from(body)
         if flags & fuse.IS_FLOCK:
             fcntl.flock(handle, _FLOCK_OPERATIONS[kind] | fcntl.LOCK_NB)
-            self.flocked.add(handle)
+            self._flocked.add(handle)
         else:
             descriptor = self._descriptor(node, owner, handle)
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, _range(kind, first, last))
         self.changed.add(node.inode)
         return b""
+
+    def has_any(self, handle: int) -> bool:
+        """Return whether any lock would go with this open file."""
+        return handle in self._flocked or any(used == handle for _, used in self._owners.values())
 
     def drop_owner(self, inode: int, owner: int) -> None:
         """Drop an owner's byte-range locks, as any close of the file does."""
@@ -67,8 +71,8 @@ class Locks:
 
     def drop_handle(self, node: Node, handle: int) -> None:
         """Drop the locks that belong to an open file, which is about to be closed."""
-        if handle in self.flocked:
-            self.flocked.remove(handle)
+        if handle in self._flocked:
+            self._flocked.remove(handle)
             self.changed.add(node.inode)
         for key in [key for key, (_, first_used) in self._owners.items() if first_used == handle]:
             self.drop_owner(*key)

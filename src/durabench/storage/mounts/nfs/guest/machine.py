@@ -28,7 +28,7 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 _CONSOLE = "/dev/tty1"
 _FINIT_MODULE = 313
 _POWER_OFF = 0x4321FEDC
-_SET_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 0x1
+_SET_FLAGS, _SET_ADDRESS, _UP, _NO_ARP = 0x8914, 0x8916, 0x1, 0x80
 
 
 def checked(result: int, subject: str | None = None) -> int:
@@ -69,7 +69,7 @@ def set_address(address: str) -> None:
         fcntl.ioctl(
             any_socket, _SET_ADDRESS, struct.pack("16sH2x4s16x", name, _socket.AF_INET, packed)
         )
-        fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", name, _UP))
+        fcntl.ioctl(any_socket, _SET_FLAGS, struct.pack("16sH22x", name, _UP | _NO_ARP))
     finally:
         any_socket.close()
 

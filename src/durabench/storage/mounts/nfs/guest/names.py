@@ -20,6 +20,9 @@ _ALL_FIELDS, _MTIME_AND_CTIME = 0x7FF, 0x40 | 0x80
 #: the last access, change and modification.
 _STATUS = Struct("=4xI8x3IH2x3Q8xqI4x16xqI4xqI4x128x")
 _TIME_NOW, _TIME_OMIT = 2**30 - 1, 2**30 - 2
+#: The host may remember a directory's name, which spares it a request for each part of every path.
+#: That hides nothing: every change goes through the host, and its mount dies with the client.
+_DIRECTORY_REMEMBERED_S = 3600
 _TWO_TIMES = Struct("=4q")
 
 
@@ -61,7 +64,8 @@ class Names:
         inode, mode, attributes = _status(parent.path(name), follow=False, with_times=False)
         node = self._nodes.look_up(parent, name)
         node.inode, node.is_symlink = inode, stat.S_ISLNK(mode)
-        return node, fuse.ENTRY_OUT.pack(node.number) + attributes
+        remembered_s = _DIRECTORY_REMEMBERED_S if stat.S_ISDIR(mode) else 0
+        return node, fuse.ENTRY_OUT.pack(node.number, remembered_s) + attributes
 
     def look_up(self, parent: Node, body: memoryview) -> bytes:
         return self.entry(parent, *_split(body))[1]

@@ -11,6 +11,7 @@ import sys
 import time
 
 from . import machine
+from .outage import Outage
 
 KERNEL_MODULE = "nfsd"
 #: The host's commands. Each is one line, and ``DROP_LINK`` is followed by a number of seconds.
@@ -63,14 +64,11 @@ def _start_nfsd(asynchronous: bool) -> None:
 
 
 def _obey(console: int, neighbour: int) -> None:
-    link_returns_s: float | None = None
+    outage: Outage | None = None
     commands = open(console, "rb", closefd=False)  # noqa: SIM115
     while True:
-        wait_s = None if link_returns_s is None else max(link_returns_s - time.monotonic(), 0)
-        if not select.select([console], [], [], wait_s)[0]:
-            machine.set_address(machine.SERVER_ADDRESS)
-            link_returns_s = None
-            continue
+        if outage and outage.last(console):
+            outage = None
         command, _, argument = commands.readline().decode().strip().partition(" ")
         if command == FLUSH:
             machine.checked(machine.LIBC.syncfs(neighbour))
@@ -80,8 +78,7 @@ def _obey(console: int, neighbour: int) -> None:
         elif command == EVICT:
             machine.tell_kernel("/proc/sys/vm/drop_caches", "3")
         elif command == DROP_LINK:
-            machine.set_address(machine.NO_ADDRESS)
-            link_returns_s = time.monotonic() + float(argument)
+            outage = Outage(float(argument))
         else:
             raise ValueError(f"{command!r} is not a command")
         os.write(console, machine.DONE)
