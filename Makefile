@@ -7,7 +7,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TEST_EXTRAS ?= test,lint,libraries
 
-.PHONY: help run test test-long lint mutation-score safety-table set-up-run set-up-test set-up-libraries
+.PHONY: help run test test-long lint mutation-score safety-table mount-table set-up-run set-up-test set-up-libraries
 .NOTPARALLEL:
 
 help:
@@ -17,6 +17,7 @@ help:
 	@echo "make lint             set up, then run the linters alone"
 	@echo "make mutation-score   set up, then crash mutants of correct savers (docs/measurements.md)"
 	@echo "make safety-table     set up, then crash other checkpoint libraries (docs/libraries.md)"
+	@echo "make mount-table      set up, then crash savers on network mounts (docs/network-mounts.md)"
 
 run: set-up-run
 	$(BIN)/durabench run $(ARGS)
@@ -39,6 +40,9 @@ mutation-score: set-up-run
 safety-table: set-up-libraries
 	$(BIN)/python scripts/safety_table.py $(ARGS)
 
+mount-table: set-up-test
+	$(BIN)/python -m scripts.mounts.table $(ARGS)
+
 set-up-run:
 	@sh scripts/system-packages.sh run
 	@sh scripts/environment.sh "$(VENV)"
@@ -46,6 +50,7 @@ set-up-run:
 set-up-test:
 	@sh scripts/system-packages.sh run test
 	@sh scripts/environment.sh "$(VENV)" "$(TEST_EXTRAS)"
+	@sh scripts/conda-programs.sh "$(VENV)"
 
 set-up-libraries:
 	@sh scripts/system-packages.sh run

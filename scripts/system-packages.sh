@@ -3,7 +3,7 @@
 # Never fails for want of one: durabench reports what it then cannot test.
 #   system-packages.sh GROUP...        groups: run, test, python
 set -u
-PATH="$PATH:/usr/sbin:/sbin"
+PATH="$PATH:/usr/sbin:/sbin:/usr/lib/openssh:/usr/libexec/openssh:/usr/lib/ssh"
 
 # Group, what shows that it is there, its package for apt-get, dnf, pacman and zypper, and what it is
 # for. A | parts alternatives, which are tried in turn.
@@ -14,6 +14,11 @@ run    mkfs.xfs    xfsprogs    xfsprogs    xfsprogs    xfsprogs    power cuts on
 run    mkfs.btrfs  btrfs-progs btrfs-progs btrfs-progs btrfsprogs  power cuts on btrfs
 test   fusermount3 fuse3       fuse3       fuse3       fuse3       the tests on mounts that refuse calls
 test   libfuse3.so libfuse3-3|libfuse3-4 fuse3-libs fuse3 libfuse3-3|libfuse3-4 the tests on mounts that refuse calls
+test   sshfs       sshfs       fuse-sshfs  sshfs       sshfs       --fs sshfs
+test   sftp-server openssh-sftp-server openssh-server openssh openssh-server --fs sshfs
+test   socat       socat       socat       socat       socat       --fs sshfs
+test   s3fs        s3fs        s3fs-fuse   s3fs-fuse   s3fs        --fs s3fs
+test   linux.uml   user-mode-linux user-mode-linux user-mode-linux user-mode-linux --fs nfs
 test   strace      strace      strace      strace      strace      tests that trace system calls
 test   fio         fio         fio         fio         fio         the comparison with fio
 test   git         git         git         git         git         the test of installing from git

@@ -30,20 +30,30 @@ from tests.support.searches import (
     trials,
     verdict,
 )
+from tests.support.served import served_storage
 
 # A named fault needs a subject of its own. tests/engines/live/test_named_faults.py covers those.
 CASES = [(e, fault) for e in ENGINES.values() for fault in e.faults if fault not in NAMED_FAULTS]
+SLOW = [(EngineName.MOUNT, Fault.POWER_CUT), (EngineName.MOUNT, Fault.LINK_LOSS)]
 each_engine = pytest.mark.parametrize(
-    ("engine", "fault"), CASES, ids=[f"{engine.name}-{fault}" for engine, fault in CASES]
+    ("engine", "fault"),
+    [
+        pytest.param(e, f, id=f"{e.name}-{f}", marks=[pytest.mark.long] * ((e.name, f) in SLOW))
+        for e, f in CASES
+    ],
 )
 SAFE, UNSAFE = "rename+fsync+dirsync", "overwrite"
 
 
 @pytest.fixture
-def storage(tmp_path):
+def storage(tmp_path, request):
+    """The mount engine gets sshfs, and every other engine a local directory."""
     (tmp_path / "target").mkdir()
     found = directory(tmp_path / "target")
-    yield replace(found, target=found.target.model_copy(update={"asked": False}))
+    if request.node.callspec.params.get("engine") is ENGINES[EngineName.MOUNT]:
+        yield served_storage("sshfs", found.directory)
+    else:
+        yield replace(found, target=found.target.model_copy(update={"asked": False}))
     assert (os.listdir(found.directory), left_behind(tmp_path)) == ([], [])
 
 
@@ -80,7 +90,8 @@ def test_a_whole_search_passes_a_sound_writer_and_accounts_for_each_state(
     found = searched(
         engine,
         fault,
-        small(SAFE),
+        # sshfs drops the flush of a directory.
+        small(f"{SAFE}+fsync-again" if storage.target.mount else SAFE),
         storage,
         recordings=tmp_path / "kept",
         progress=lambda tried, planned: shown.append(tried),
@@ -115,7 +126,7 @@ def test_the_required_states_catch_an_overwrite_which_then_replays(
 
 @each_engine
 def test_a_search_that_is_cut_short_keeps_to_its_limit_and_is_unknown(engine, fault, storage):
-    found = searched(engine, fault, small(SAFE, steps=2), storage, limited(states=2))
+    found = searched(engine, fault, small(f"{SAFE}+fsync-again", 2), storage, limited(states=2))
     assert [outcome.verdict for outcome in outcomes(found)] == [Verdict.INTACT] * 2
     assert level(found, storage) is Level.UNKNOWN
 

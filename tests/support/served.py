@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import pytest
 
 from durabench.records.sizes import MIB
+from durabench.storage.mounts.served import Served
 from durabench.storage.mounts.service import ServiceSettings
 from durabench.storage.mounts.table import obstacle_of, parse_service
 from durabench.system.scratch.folders import scratch_folder
+from tests.support.searches import directory
 
 
 def require_service(text):
@@ -27,3 +29,7 @@ def served(text, parent, room_bytes=64 * MIB):
         spec.kind.start(ServiceSettings(folder, spec.options, room_bytes, True)) as service,
     ):
         yield service
+
+
+def served_storage(text, parent):
+    return Served.on(directory(parent), require_service(text))

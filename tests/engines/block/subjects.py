@@ -64,6 +64,8 @@ class Replacing(SmallSubject):
                 os.fsync(file.fileno())
         if "rename" in self.parts:
             path.replace(directory / "model")
+        if "fsync-again" in self.parts:
+            flush(directory / "model")
         if "dirsync" in self.parts:
             flush(directory)
 

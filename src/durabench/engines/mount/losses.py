@@ -20,7 +20,7 @@ from durabench.records.verdicts import Reason
 from durabench.storage.mounts.site import service_of
 from durabench.subjects.judge import CrashState
 
-_BOUND = "a loss before each call, with a run of like writes as one case"
+_BOUND = "a loss before each call, with a run of like writes as one case, and at the end"
 _INSIDE = ", and between any two requests by which a call changes files"
 _TWO_CUTS = ", each with and without a commit of the server's journal"
 MISSED = "The writer ended without reaching the point at which the fault was to strike."
@@ -44,6 +44,8 @@ class _Loss:
     required: bool
     #: So many of that call's requests have been answered.
     requests: int = 0
+    #: The run ends as the writer prints for this time, before its exit can close any file.
+    at_print: int = 0
     power_cut: bool = False
     after_commit: bool = False
     #: Unflushed files are emptied afterwards, because the site may have kept what a real loss would not.
@@ -79,7 +81,8 @@ def _moments(rehearsal: Rehearsal, seed: int) -> list[_Loss]:
     in_focus = {paused.position for paused in calls if paused.progress.in_focus}
     # The first call after a save shows what that save left, even if the next is not under test.
     wanted = in_focus | {position + 1 for position in in_focus}
-    losses = [_Loss(None, required=True)]
+    ends = dict.fromkeys([rehearsal.prints, 0])
+    losses = [_Loss(None, required=True, at_print=number) for number in ends]
     for case in likeliest_first(cases_of(calls, seed), seed):
         if case.at.position in wanted:
             losses.append(_Loss(case.at, case.certain and case.stands_for_its_run))
@@ -101,7 +104,7 @@ def _recording(runs: SiteRuns, rehearsal: Rehearsal, losses: list[_Loss], bound:
 @contextmanager
 def _state(runs: SiteRuns, calls: list[PausedCall], loss: _Loss) -> Iterator[CrashState]:
     position = loss.at.position + bool(loss.requests) if loss.at else len(calls)
-    with runs.struck(partial(_lose, runs, loss), loss.at, calls) as run:
+    with runs.struck(partial(_lose, runs, loss), loss.at, calls, loss.at_print) as run:
         if not run.point:
             yield undisturbed_state(run, MISSED)
             return
@@ -117,7 +120,11 @@ def _state(runs: SiteRuns, calls: list[PausedCall], loss: _Loss) -> Iterator[Cra
 
 
 def _lose(runs: SiteRuns, loss: _Loss, run: Attempt, paused: PausedCall | None) -> None:
-    point = f"before {paused}" if paused else "after the writer had ended"
+    point = f"before {paused}"
+    if not paused:
+        point = (
+            "after the writer had ended" if run.writer.finished else "at the writer's last output"
+        )
     if paused and loss.requests:
         service = service_of(runs.site)
         service.hold_change(service.changes_sent() + loss.requests + 1)
@@ -126,7 +133,6 @@ def _lose(runs: SiteRuns, loss: _Loss, run: Attempt, paused: PausedCall | None) 
         held = service.wait_until_held(_REQUEST_WAIT_S)
         point = f"in {paused}, after {loss.requests} of its requests" if held else f"after {paused}"
     runs.site.lose_client(run.directory)
-    run.writer.kill()
     if loss.power_cut:
         service_of(runs.site).cut_power(loss.after_commit)
         point += ", just after the server's journal was committed" if loss.after_commit else ""

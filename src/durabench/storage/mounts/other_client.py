@@ -90,8 +90,13 @@ class OtherClientSite(Site):
             _copy_tree(self._other(directory), self._seen)
 
     def resume(self, directory: Path) -> None:
-        remove_tree(directory)
+        self.discard(directory)
         _copy_tree(self._seen, directory)
+
+    def discard(self, directory: Path) -> None:
+        """rclone leaves a file's old version on the server if it is deleted before its upload."""
+        self._send_sign()
+        remove_tree(directory)
 
     def wait_for_server(self, directory: Path) -> bool:
         files = {path: _samples(path) for path in directory.rglob("*") if path.is_file()}

@@ -18,6 +18,7 @@ from durabench.storage.filesystems import FilesystemSpec
 from durabench.storage.filesystems.likeness import no_image_of_a_mount
 from durabench.storage.mounts.service import Service
 from durabench.storage.storage import Storage
+from durabench.system.scratch.folders import remove_tree
 
 
 class Site(ABC):
@@ -38,6 +39,9 @@ class Site(ABC):
     @abstractmethod
     def resume(self, directory: Path) -> None:
         """Make ``directory`` show what a fresh client finds there. The writer is dead by now."""
+
+    def discard(self, directory: Path) -> None:
+        remove_tree(directory)
 
     @abstractmethod
     def wait_for_server(self, directory: Path) -> bool:

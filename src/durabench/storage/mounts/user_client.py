@@ -34,6 +34,8 @@ _COMMAND_WAIT_S, _POLL_S = 120.0, 0.01
 #: A command that has ended with status 0 gets this long for the mount to appear or go.
 _LAG_S = 10.0
 _SAMPLE_BYTES = 64
+#: Of what a failed command printed, so many lines from each end are shown.
+_QUOTED_LINES = 3
 
 
 def mounts_holding(directory: Path) -> list[Mount]:
@@ -85,19 +87,13 @@ class UserClient:
             self._wait("--unmount", child, lambda: not self.mounted, "left the mount in place")
         self.kill()
         remove_tree(self._cache)
-        if left := [path for path in self._cached if path.exists()]:
-            raise UntestableError(
-                f"The client's copy of an open file is still in {left[0].parent} after --unmount, "
-                "so the next client could upload what a lost node would have taken with it.",
-                f"Give the client {CACHE} as the folder for its cache, or delete the cache in "
-                "--unmount. If that folder is the storage itself, name it in --other-client instead.",
-            )
+        self._cached = [path for path in self._cached if path.exists()]
 
     @contextmanager
     def watching_cache(self) -> Iterator[Callable[[bytes], None]]:
         """Yield a function that finds the daemons' open files which begin with some data.
 
-        Until the block ends, an unmount that leaves one of them is an error.
+        The block must restart the client. If the unmount leaves one of those files, that is an error.
         """
 
         def look_for(data: bytes) -> None:
@@ -109,10 +105,14 @@ class UserClient:
                             if file.read(_SAMPLE_BYTES) == data[:_SAMPLE_BYTES]:
                                 self._cached.append(link.readlink())
 
-        try:
-            yield look_for
-        finally:
-            self._cached.clear()
+        yield look_for
+        if self._cached:
+            raise BadInputError(
+                f"The client's copy of an open file is still in {self._cached[0].parent} after "
+                "--unmount, so the next client could upload what a lost node would have taken with it. "
+                f"Give the client {CACHE} as the folder for its cache, or delete the cache in "
+                "--unmount. If that folder is the storage itself, name it in --other-client instead."
+            )
 
     def with_complaint(self, error: UntestableError) -> str:
         return f"{error} It printed:\n{self._complaint}" if self._complaint else str(error)
@@ -143,7 +143,9 @@ class UserClient:
                 status, deadline_s = child.receive(_LAG_S), time.monotonic() + _LAG_S
             elif status or time.monotonic() > deadline_s:
                 how = "is still running" if status is None else describe_exit(status)
-                self._complaint = self._log.read_text(errors="replace").strip()
+                lines = self._log.read_text(errors="replace").strip().splitlines()
+                lines[_QUOTED_LINES:-_QUOTED_LINES] = ["..."] if lines[2 * _QUOTED_LINES :] else []
+                self._complaint = "\n".join(lines)
                 raise UntestableError(
                     f"The command of {flag} {how}, and {undone}.", "Check it by hand."
                 )

@@ -1,0 +1,1 @@
+"""The manual's table of network mounts."""
