@@ -25,7 +25,8 @@ _STATVFS_FIELDS = ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_
 def limited_filesystem(parent, refuse=("rename", "link"), lifetime_s=120):
     """Yields a new mount under ``parent``, which every user who can reach it may write in.
 
-    ``refuse`` takes rename, link, symlink, fsync, dirsync and direct. Skips the test without FUSE.
+    ``refuse`` takes rename, link, symlink, fsync, dirsync, direct, chmod, seek, append and truncate.
+    With ``modes``, chmod succeeds and changes nothing. Skips the test without FUSE.
     Reads of a file fail with EIO for as long as ``NAME.unreadable`` lies beside it. If that holds
     a number, they fail only from that offset on.
     """
@@ -90,6 +91,8 @@ def _serve(backing, point, lifetime_s, *refuse):
         def open(self, path, flags, mode=0o666):
             if flags & os.O_DIRECT:
                 allow("direct", errno.EINVAL)
+            if flags & os.O_APPEND:
+                allow("append", errno.EPERM)
             return os.open(backing + path, flags & ~os.O_DIRECT, mode)
 
         def read(self, path, size, offset, fh):
@@ -99,9 +102,13 @@ def _serve(backing, point, lifetime_s, *refuse):
             return os.pread(fh, size, offset)
 
         def write(self, path, data, offset, fh):
+            if offset != os.fstat(fh).st_size:
+                allow("seek", errno.EPERM)
             return os.pwrite(fh, data, offset)
 
         def truncate(self, path, length, fh=None):
+            if length:
+                allow("truncate", errno.EPERM)
             os.truncate(backing + path if path else fh, length)
 
         def release(self, path, fh):
@@ -119,7 +126,9 @@ def _serve(backing, point, lifetime_s, *refuse):
             os.chown(backing + path, *mfusepy.fuse_get_context()[:2])
 
         def chmod(self, path, mode):
-            os.chmod(backing + path, mode)
+            allow("chmod", errno.EPERM)
+            if "modes" not in refuse:
+                os.chmod(backing + path, mode)
 
         def utimens(self, path, times):
             os.utime(backing + path, ns=times, follow_symlinks=False)
@@ -138,7 +147,7 @@ def _serve(backing, point, lifetime_s, *refuse):
             os.rename(backing + old, backing + new)
 
         def link(self, new, old):
-            allow("link")
+            allow("link", errno.EPERM)
             os.link(backing + old, backing + new)
 
         def symlink(self, new, text):

@@ -24,9 +24,11 @@ _LOCK_WAIT_S = 20
 
 
 def _unless_holds(path: Path, expected: bytes) -> str | None:
-    if not path.exists():
-        return "the file is then missing"
-    return None if path.read_bytes() == expected else "the file then holds other bytes"
+    try:
+        held = path.read_bytes()
+    except OSError as error:
+        return f"the file cannot then be read ({error.strerror})"
+    return None if held == expected else "a read straight afterwards gives other bytes"
 
 
 def _unless_moved(old: Path, new: Path) -> str | None:
