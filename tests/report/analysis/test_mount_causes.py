@@ -55,6 +55,14 @@ def test_a_mount_that_keeps_a_careful_save_leaves_the_saver_to_blame():
     assert (cause.kind, cause.at_fault) == (CauseKind.NEVER_FLUSHES_DIRECTORY, ("saver",))
 
 
+def test_the_model_advises_no_flush_on_a_mount_that_is_known_to_ignore_it():
+    def fix(target):
+        return cause_of(NO_FLUSH, "step 2", "power-cut", "rolled-back", target, engine="model").fix
+
+    assert fix(CACHING) == "Mend the client."
+    assert fix(mount(access="commands")).startswith("Fsync each file")
+
+
 def test_no_cause_is_guessed_for_a_saver_that_already_does_what_the_fix_says():
     assert cause_of(FLUSHES_AGAIN, "step 2", "power-cut", "rolled-back", DROPPING) is None
     assert cause_of(CAREFUL, "step 2", "client-loss", "rolled-back", SOUND) is None

@@ -45,7 +45,7 @@ def likely_cause(
     local_rules = partial(_local_cause, events=events, target=target, others=others, roles=roles)
     if not target.mount:
         return local_rules(outcome)
-    if outcome.engine is EngineName.MOUNT and outcome.fault is not Fault.NONE:
+    if mount_causes.applies(outcome, target.mount):
         cause = mount_causes.cause_on_a_mount(
             outcome, events, target.mount, local_rules, survived_kills
         )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from durabench.records.schema import Event, MountFacts, Outcome
-from durabench.records.verdicts import Fault, Reason, Verdict
+from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 from durabench.report.analysis import job_causes
 from durabench.report.analysis.cause_kinds import UNFLUSHED_DATA, Cause, CauseKind, Party
 from durabench.report.analysis.data_causes import named
@@ -42,6 +42,14 @@ _MENDED_BY_A_MARKER = (
 )
 
 
+def applies(outcome: Outcome, facts: MountFacts) -> bool:
+    """Another engine's power cut counts too, if the flushes that it would call for are known to fail."""
+    if outcome.engine is EngineName.MOUNT:
+        return outcome.fault is not Fault.NONE
+    loses = facts.survives_client_loss is False or facts.survives_power_cut is False
+    return loses and outcome.fault is Fault.POWER_CUT
+
+
 def cause_on_a_mount(
     outcome: Outcome,
     events: Sequence[Event],
@@ -49,7 +57,7 @@ def cause_on_a_mount(
     local_rules: LocalRules,
     survived_kills: bool,
 ) -> Cause | None:
-    """Explain a state of the mount engine. ``survived_kills`` says that a search of kills passed."""
+    """Explain an unsafe state. ``survived_kills`` says that a search of kills passed."""
     if outcome.fault is Fault.LINK_LOSS and (cause := _hung_or_hid(outcome, events, facts)):
         return cause
     of_the_storage = _of_the_storage(outcome, events, facts)
