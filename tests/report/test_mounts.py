@@ -142,8 +142,9 @@ def test_mounts_are_ranked_by_the_time_to_the_server_and_never_against_a_disk(tm
         (mount(survives_power_cut=None, on_link_loss=""), 1),
         (mount(survives_client_loss=False), 2),
         (mount(access="commands"), 2),
+        (mount().model_copy(update={"mount": None}), 1),
     ],
-    ids=["probed for fewer faults", "behaves differently", "another client"],
+    ids=["probed for fewer faults", "behaves differently", "another client", "a real cut"],
 )
 def test_mounts_of_one_name_are_merged_only_if_they_behave_alike(tmp_path, other, targets):
     paths = [

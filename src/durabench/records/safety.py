@@ -34,7 +34,9 @@ class Safety:
 
     def __init__(self, sources: Sequence[ResultFile]) -> None:
         self.sources = sources
-        self.targets = {name: t for file in sources for name, t in file.targets.items()}
+        # Of one storage's records, the last counts, but one that knows its mount goes before any other.
+        found = [pair for file in sources for pair in file.targets.items()]
+        self.targets = dict(found) | {name: target for name, target in found if target.mount}
         self._cells = {key: CellResult(*key, found) for key, found in grouped(sources).items()}
         self._rows_by_code: dict[object, list[Row]] = defaultdict(list)
         for row in dict.fromkeys(row for row, _ in self._cells):

@@ -73,7 +73,7 @@ def searches_for(
             scenario=scenario.name,
         )
         for scenario in candidate.scenarios
-        if fault.local_like in scenario.faults
+        if scenario.applies_to(fault)
     ]
     return searches, [_fallback_note(fault, storage, engine, o) for o in obstacles]
 

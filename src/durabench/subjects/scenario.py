@@ -17,3 +17,8 @@ class Scenario:
     faults: tuple[Fault, ...] = DEFAULT_FAULTS
     #: Why it cannot be searched, if it cannot. The result is then unknown under its faults.
     skip_reason: Judgement | None = None
+    #: It is false for a job that only loads. The faults of network mounts strike saves alone.
+    saves: bool = True
+
+    def applies_to(self, fault: Fault) -> bool:
+        return (fault.local_like if self.saves else fault) in self.faults

@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from durabench.records.results import ResultFile
 from durabench.records.schema import MountFacts, Target
 
-_PROBED = {
+_TELLING_FACTS = {
+    "access",
+    "summary",
     "survives_client_loss",
     "survives_power_cut",
     "survives_with_second_flush",
@@ -80,7 +82,6 @@ def _identity(file: ResultFile, target: Target) -> tuple[object, ...]:
     return (
         *(file.label, target.name, target.filesystem, target.mount_options, device),
         *(target.volatile, target.image, target.asked, machine.kernel, machine.cpu, machine.cores),
-        (target.mount.access, target.mount.summary) if target.mount else None,
     )
 
 
@@ -105,7 +106,7 @@ def _behave_differently(first: MountFacts | None, second: MountFacts | None) -> 
     if not (first and second):
         return False
     ours, theirs = (facts.model_dump(exclude_defaults=True) for facts in (first, second))
-    return any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys() & _PROBED)
+    return any(ours[key] != theirs[key] for key in ours.keys() & theirs.keys() & _TELLING_FACTS)
 
 
 def _is_copy(first: ResultFile, second: ResultFile) -> bool:

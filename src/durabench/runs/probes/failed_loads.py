@@ -17,4 +17,4 @@ def probe(
         strategy, hosts = candidate.strategy, candidate.storage.hosts
         # With step 0, that is more checkpoints than it keeps, so it has all that it could fall back on.
         subject = FailedLoad(strategy, candidate.bank, strategy.keeps, candidate.timeout_s, hosts)
-        yield Scenario("while loading", subject, (Fault.IO_ERROR,))
+        yield Scenario("while loading", subject, (Fault.IO_ERROR,), saves=False)

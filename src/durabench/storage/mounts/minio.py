@@ -12,9 +12,8 @@ from durabench.storage.mounts.fuse_service import SERVER_PORT, ServerProgram
 BUCKET, KEY, SECRET = "checkpoints", "testkey", "testsecret"
 PROGRAMS = {"minio": "conda-forge's minio-server"}
 REMEDY = (
-    "This server is MinIO on one disk, which answers before it has flushed an object's directory. Use "
-    "a store that promises durability when it answers, such as a replicated one, and keep several "
-    "checkpoints."
+    "This is MinIO on one disk. Use a store that promises durability when it answers, such as a "
+    "replicated one, and keep several checkpoints."
 )
 
 
