@@ -2,9 +2,12 @@
 
 import errno
 import fcntl
+import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -114,6 +117,17 @@ def test_after_close_any_node_may_start_afresh(views):
         first.save("a100", 100)
     on_another_node(lambda: Saver(views[1], 1).save("b1", 1))
     assert steps(views[0]) == [1]
+
+
+@with_rename
+def test_a_normal_exit_counts_as_close(views):
+    job = (
+        "import sys, pathlib; from durabench.checkpoint.io.locks import WriterLock\n"
+        "lock = WriterLock(pathlib.Path(sys.argv[1]))\n"
+        "with lock.writing(): pass"
+    )
+    subprocess.run([sys.executable, "-c", job, views[0]], check=True, timeout=60)
+    assert json.loads((views[1] / ".durabench_owner").read_text())["closed"]
 
 
 def test_a_writer_that_saved_after_our_restore_is_not_taken_over(views):

@@ -32,7 +32,12 @@ def flush_file(descriptor: int) -> None:
 
 def flush_directory(directory: StrPath) -> None:
     """Return once the directory's entries are on stable storage."""
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    flush_path(directory, os.O_DIRECTORY)
+
+
+def flush_path(path: StrPath, flags: int = 0) -> None:
+    """Flush a file through a new descriptor, which is open only for reading."""
+    descriptor = os.open(path, os.O_RDONLY | flags)
     try:
         flush_file(descriptor)
     finally:

@@ -4,6 +4,7 @@ The lock is an ``flock``, so the kernel releases it when its process dies. On a 
 reaches only the processes that use the same mount, so there the writer also holds an owner file.
 """
 
+import atexit
 import fcntl
 import os
 import threading
@@ -165,6 +166,18 @@ def _close(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
     with suppress(OSError):
         os.close(descriptor)
+
+
+@atexit.register
+def _release_owner_files() -> None:
+    """Mark the owner files as closed, which the kernel will not do and ``__del__`` comes too late for."""
+    for lock in list(_held):
+        # A daemon thread may be in the middle of a save, and the exit must not wait for it.
+        if lock.on_network_mount and lock._saving.acquire(blocking=False):
+            try:
+                lock.release()
+            finally:
+                lock._saving.release()
 
 
 def _after_fork() -> None:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from durabench.checkpoint.files import NOT_OFFERED
+from durabench.checkpoint.files import NOT_OFFERED, flush_path
 from durabench.checkpoint.io import filesystems, new_files, siblings
 from durabench.checkpoint.io.directories import flush_names, make_directories
 
@@ -102,7 +102,7 @@ def _renames(source: Path, target: Path) -> bool:
 
 def _flushes_again(path: Path) -> bool:
     try:
-        new_files.flush_again(path)
+        flush_path(path)
     except OSError as error:
         # EBADF is the answer of a mount that flushes only files that are open for writing.
         if error.errno not in (*NOT_OFFERED, errno.EBADF):

@@ -35,19 +35,6 @@ def write(path: Path, data: bytes = FILLER) -> None:
         file.write(data)
 
 
-def flush_again(path: Path) -> None:
-    """Flush a file that has been closed and renamed.
-
-    sshfs and GlusterFS drop the flush of a directory. They do pass this one on, and on a server with
-    a journal it commits the rename too.
-    """
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        flush_file(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def _closing(file: BinaryIO) -> Iterator[BinaryIO]:
     """Close the file. Raise an error from closing it only if the block itself raised none."""

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
-from durabench.checkpoint.files import NOT_OFFERED, StrPath, absolute, errors_naming
+from durabench.checkpoint.files import NOT_OFFERED, StrPath, absolute, errors_naming, flush_path
 from durabench.checkpoint.io import mount_check, new_files, siblings
 from durabench.checkpoint.io.directories import flush_names, make_directories
 from durabench.phases import Phase, timed
@@ -144,7 +144,9 @@ def _rename(staged: Path, final: Path) -> None:
 def _flush_new_name(final: Path, mount: mount_check.Abilities) -> None:
     try:
         if mount.flushes_again:
-            new_files.flush_again(final)
+            # sshfs and GlusterFS drop the flush of a directory. They do pass this one on, and on a
+            # server with a journal it commits the rename too.
+            flush_path(final)
         flush_names(final.parent)
     except OSError as error:
         error.add_note("The new file is in place, but its directory could not be flushed.")
