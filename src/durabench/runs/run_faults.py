@@ -7,8 +7,8 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from durabench.engines.live.control import refusal_text
 from durabench.engines.live.engine import LiveEngine
+from durabench.engines.live.refusals import refusal_text
 from durabench.engines.search import PlannedSearch, StatesTried, search
 from durabench.records.schema import Event, Leak, Note, Outcome, Record, Trial
 from durabench.records.verdicts import Fault, Reason, Verdict, worst

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from durabench.checkpoint.files import flush_file
-from durabench.system.processes.children import call_forked
+from durabench.system.processes.children import ChildError, call_forked
 
 CONTENTS = b"probe"
 #: The size of the direct write, which is a multiple of every alignment that direct I/O asks for.
@@ -163,4 +163,8 @@ def excludes(lock: Callable[[int, int], object], existing: Path) -> str | None:
 
     with _opened_to_lock(existing) as held:
         lock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return "a second process gets the lock too" if call_forked(takes_it, _LOCK_WAIT_S) else None
+        try:
+            taken = call_forked(takes_it, _LOCK_WAIT_S)
+        except ChildError as error:
+            return f"a second process that tried it {error}"
+    return "a second process gets the lock too" if taken else None

@@ -7,7 +7,6 @@ from pathlib import Path
 from durabench.engines.engine import PlannedState, Recording
 from durabench.engines.live.attempt import Attempt, Strike, attempt
 from durabench.engines.live.refusals import refusal_behind
-from durabench.engines.live.refusals import refusal_text as refusal_text
 from durabench.engines.live.states import undisturbed_state
 from durabench.records.verdicts import Reason
 from durabench.subjects.judge import CrashState

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from durabench.engines.live.attempt import Attempt, Strike, save_number, saves_ended
 from durabench.engines.live.flushed_copies import unless_gone
+from durabench.system.linux.fuse_limits import on_fuse
+from durabench.system.syscalls.arguments import write_length_bytes
 
 #: Kills in mid-write fall within this part of a save, clear of its two ends.
 _EARLIEST_SHARE, _LATEST_SHARE = 0.05, 0.85
@@ -32,6 +34,8 @@ def _in_writes(run: Attempt, save: int, share: float, size_bytes: int) -> None:
     before = _files(run.directory)
     # Preallocation makes a file look written, so from then on only the bytes asked for can count.
     preallocated, asked_bytes = False, 0
+    # s3fs does not list a new file until it has been closed, so on FUSE the writes are counted too.
+    counts_writes, counted_bytes = on_fuse(run.directory), 0
     while not run.writer.finished:
         paused = run.poll(_POLL_S)
         action, progress = paused.call.action if paused else None, run.progress
@@ -41,6 +45,7 @@ def _in_writes(run: Attempt, save: int, share: float, size_bytes: int) -> None:
                 before = _files(run.directory)
         elif saves_ended(progress) < save:
             written_bytes = sum(size for _, _, size in _files(run.directory) - before)
+            written_bytes = max(written_bytes, counted_bytes)
             if preallocated and action not in ("flush", "close", "rename"):
                 written_bytes = min(written_bytes, asked_bytes)
             if written_bytes >= max(share * size_bytes, 1):
@@ -50,6 +55,9 @@ def _in_writes(run: Attempt, save: int, share: float, size_bytes: int) -> None:
             preallocated |= action == "resize"
             if paused and action == "write":
                 asked_bytes += paused.call.size_bytes or size_bytes
+            if paused and action == "write" and counts_writes:
+                with unless_gone():
+                    counted_bytes += write_length_bytes(paused.call.notification)
         if paused:
             run.release(paused)
 
