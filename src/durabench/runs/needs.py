@@ -40,7 +40,8 @@ def memory_bytes(plan: Plan) -> int:
     held_bytes = max(
         plan.ranks.local * rank_bytes, max(surveyed) + plan.ranks.local * _PROCESS_BYTES
     )
-    return held_bytes + max(in_memory, default=0)
+    serving_bytes = max(storage.memory_bytes() for storage in plan.storages)
+    return held_bytes + max(in_memory, default=0) + serving_bytes
 
 
 def memory_shortage(size_bytes: int, needed_bytes: int, why: str = "") -> str | None:

@@ -52,6 +52,10 @@ class Storage(ABC):
         """Return the space that ``fresh`` takes in the user's directory."""
         return room_bytes
 
+    def memory_bytes(self) -> int:
+        """Return the memory that ``fresh`` takes for programs of its own, such as a server."""
+        return 0
+
     def timing_notes(self, directory: Path) -> list[Note]:
         """Return what a reader must know about times taken in a ``fresh`` directory."""
         return []

@@ -97,5 +97,8 @@ class Served(NetworkMount):
     def disk_bytes(self, room_bytes: int) -> int:
         return _COPIES * room_bytes + _EMPTY_DISKS_BYTES
 
+    def memory_bytes(self) -> int:
+        return self.spec.kind.memory_bytes
+
     def timing_notes(self, directory: Path) -> list[Note]:
         return [Note(message=f"{self.target.name}: {self.spec.kind.timing_caveat}")]

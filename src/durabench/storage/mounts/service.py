@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from durabench.records.sizes import MIB
+
 #: A dropped link stays down for this long.
 OUTAGE_S = 1.0
 
@@ -104,3 +106,5 @@ class ServiceKind:
     check: Callable[[], None] = lambda: None
     #: What a reader must know about times that were taken on it.
     timing_caveat: str = ""
+    #: About how much memory its programs take.
+    memory_bytes: int = 512 * MIB

@@ -6,6 +6,7 @@ stays on the host, and a FUSE mount, the *bridge*, carries each of its calls int
 
 from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
+from durabench.records.sizes import GIB
 from durabench.storage.mounts.nfs import guests, kernels
 from durabench.storage.mounts.service import ServiceKind
 from durabench.system.linux.fuse_device import check_fuse
@@ -48,4 +49,6 @@ NFS = ServiceKind(
     server_remedy="Export with sync. An async export acknowledges flushes that it has not made.",
     check=_check,
     timing_caveat="Times through user-mode Linux and its bridge are no measure of real NFS.",
+    # The client and the server each have a spare guest booted, and a guest has 256 MiB.
+    memory_bytes=GIB,
 )
