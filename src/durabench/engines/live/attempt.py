@@ -97,6 +97,8 @@ class Attempt:
         """Only a run that is ``explained`` has calls on its timeline, and their source lines."""
         self.writer = writer
         self.directory = directory
+        #: All that is watched. For a program, ``directory`` later becomes the folder inside it.
+        self._root = directory
         self.timeline = Timeline()
         #: The calls that were allowed or failed. Their count is the position on the timeline.
         self.passed: list[PausedCall] = []
@@ -135,13 +137,11 @@ class Attempt:
 
     def prepare_to_copy(self) -> None:
         """Call this before the first call is released, in a run that pauses all writes on FUSE."""
-        self.mirror = Mirror(self.directory) if on_fuse(self.directory) else None
+        self.mirror = Mirror(self._root) if on_fuse(self._root) else None
 
     def copy(self, earlier: DirectoryCopy | None = None) -> DirectoryCopy:
         """Copy the directory without disturbing the writer, which must be paused or gone."""
-        return (
-            self.mirror.copy(earlier) if self.mirror else DirectoryCopy.of(self.directory, earlier)
-        )
+        return self.mirror.copy(earlier) if self.mirror else DirectoryCopy.of(self._root, earlier)
 
     def inode_of(self, call: FileCall) -> int:
         """Return the ``inode`` that a ``copy`` gives the file of a call on a descriptor."""
