@@ -46,8 +46,8 @@ def places_to_crash(
     images = tuple(images_on(directory, request.filesystems))
     if images and Fault.POWER_CUT not in faults:
         raise BadInputError(
-            f"With {command}, --fs {images[0].filesystem} is for power cuts. Add --fault power-cut, or "
-            "drop --fs."
+            f"With {command}, --fs is for power cuts when it names an image. Add --fault power-cut, or "
+            f"drop --fs {images[0].filesystem}."
         )
     places = [Place(directory, images)] if images else []
     places += map(Place.alone, served_on(directory, request.filesystems))

@@ -8,11 +8,10 @@ import typer
 
 def command(
     directories: Annotated[
-        list[Path] | None,
+        list[str] | None,
         typer.Argument(
             metavar="[DIR]...",
             help="Directories on the storage to test. The working directory by default.",
-            readable=False,
         ),
     ] = None,
 ) -> None:
@@ -22,5 +21,5 @@ def command(
     """
     from durabench.commands.doctor import examine
 
-    for line in examine(directories or [Path()]):
+    for line in examine([Path(text) for text in directories or ["."]]):
         typer.echo(line)
