@@ -27,7 +27,8 @@ TABLE = re.compile(
 )
 MOUNTS = ("sshfs", "s3fs", "rclone", "rclone:vfs-cache-mode=writes", "nfs:sync", "nfs:async")
 CONTROL = "scripts.mounts.control:Careless"
-STRATEGIES = (CONTROL, "overwrite", "rename+fsync+dirsync", "durable", "saver")
+#: ``saver`` is left to --strategy, because its searches take about an hour on each object store.
+STRATEGIES = ("overwrite", "rename+fsync+dirsync", "marker+fsync+dirsync", "durable")
 FAULTS = (Fault.KILL, Fault.CLIENT_LOSS, Fault.LINK_LOSS, Fault.POWER_CUT)
 SIZE = "256KiB"
 UNKNOWN = "unknown"
@@ -67,10 +68,11 @@ def entry(cell: CellResult | None, control: CellResult | None) -> str:
 
 
 def table(found: dict[tuple[str, str], Cells]) -> str:
-    rows = [["Mount", "Fault", "Control", *(f"`{strategy}`" for strategy in STRATEGIES[1:])]]
+    strategies = list(dict.fromkeys(strategy for _, strategy in found))
+    rows = [["Mount", "Fault", "Control", *(f"`{strategy}`" for strategy in strategies[1:])]]
     rows.append(["---"] * len(rows[0]))
     for mount, fault in product(dict.fromkeys(mount for mount, _ in found), FAULTS):
-        cells = [found[mount, strategy].get(fault) for strategy in STRATEGIES]
+        cells = [found[mount, strategy].get(fault) for strategy in strategies]
         name = f"`{mount}`" if fault is FAULTS[0] else ""
         rows.append([name, fault, *(entry(cell, cells[0]) for cell in cells)])
     kernel = platform.release().partition("-")[0]
@@ -81,6 +83,7 @@ def table(found: dict[tuple[str, str], Cells]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mounts", nargs="*", help="only these values of --fs")
+    parser.add_argument("--strategy", action="append", help="only this strategy; repeatable")
     parser.add_argument("--update", action="store_true", help="write the whole table into the page")
     parser.add_argument("--jobs", type=int, default=2, help="how many searches to run at once")
     parser.add_argument(
@@ -89,13 +92,13 @@ def main() -> int:
         help="a folder of results from which to go on; a new one in results/ by default",
     )
     options = parser.parse_args()
-    if options.update and options.mounts:
-        parser.error("--update writes every mount's rows, so name none")
+    if options.update and (options.mounts or options.strategy):
+        parser.error("--update writes the whole table, so name no mount and no strategy")
     if options.jobs < 1:
         parser.error("--jobs must be at least 1")
     out = options.out or unused_path(Path("results/mounts"))
     out.mkdir(parents=True, exist_ok=True)
-    places = list(product(options.mounts or MOUNTS, STRATEGIES))
+    places = list(product(options.mounts or MOUNTS, [CONTROL, *(options.strategy or STRATEGIES)]))
     with ThreadPoolExecutor(options.jobs) as pool:
         cells = pool.map(lambda place: measured(*place, out), places)
         text = table(dict(zip(places, cells, strict=True)))
