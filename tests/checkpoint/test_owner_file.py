@@ -98,6 +98,15 @@ def test_a_saver_on_another_node_does_not_delete_the_first_ones_steps(views):
         assert steps(views[1]) == [100]
 
 
+def test_a_load_of_the_newest_file_counts_as_a_resume(views):
+    with writer_of_step_100(views[0], become_another_node):
+        saver = Saver(views[1], 1)
+        refusal(lambda: saver.save("b101", 101))
+        assert durabench.load(views[1] / "iteration_100.pth") == "a100"
+        saver.save("b101", 101)
+        assert steps(views[1]) == [101]
+
+
 def test_control_without_the_owner_file_it_does_delete_them(views):
     with writer_of_step_100(views[0], become_another_node):
         (views[1] / ".durabench_owner").unlink()

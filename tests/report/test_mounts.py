@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from durabench.records.cells import Level
 from durabench.records.schema import Target
 from durabench.report.analysis.comparison import compare
 from durabench.report.analysis.recommendations import recommend
@@ -55,6 +56,19 @@ def test_a_strategy_that_is_safe_under_every_fault_is_recommended_as_usual(tmp_p
     results = loaded(tmp_path, timed(mount()))
     assert not recommend(results)[0].limited
     assert CALLED_DURABLE.search(text_of(results))
+
+
+@pytest.mark.parametrize(
+    ("target", "unknown"),
+    [
+        (mount(survives_power_cut=False, survives_with_second_flush=True), set()),
+        (FORGETFUL, {"power-cut"}),
+        (mount(survives_client_loss=False), {"power-cut", "client-loss"}),
+    ],
+)
+def test_a_pass_is_unknown_where_even_a_careful_save_is_lost(tmp_path, target, unknown):
+    cells = loaded(tmp_path, timed(target)).safety.cells
+    assert {cell.fault for cell in cells if cell.level is not Level.SAFE} == unknown
 
 
 def test_where_the_server_loses_flushed_data_the_fastest_are_named_with_that_loss(tmp_path):

@@ -25,7 +25,7 @@ from durabench.checkpoint.format.kinds import FileKind
 from durabench.checkpoint.format.load_into import LoadTargets
 from durabench.checkpoint.format.unpickling import MapLocation
 from durabench.checkpoint.format.zip_entries import ZipEntry
-from durabench.checkpoint.io import memory
+from durabench.checkpoint.io import locks, memory
 from durabench.checkpoint.runtime.collector import collector_paused
 
 #: Storages are read in batches of this size, so the host never has to hold all of a checkpoint that
@@ -50,6 +50,7 @@ def load(
     """
     path, weights_only = os.fsdecode(path), weights_only_rules.resolve(weights_only)
     with open(path, "rb") as file, collector_paused(), _explained(path, weights_only):
+        locks.note_load(path)
         kind = kinds.identify(path, file)
         if kind is not FileKind.ZIP:
             loaded = other_formats.load(kind, path, file, map_location, weights_only)

@@ -135,7 +135,20 @@ def _short_of_bound(searches: list[SearchResult]) -> Iterator[Gap]:
         yield Gap(message, command)
 
 
+def _outrun_by_the_mount(search: SearchResult) -> Iterator[Gap]:
+    """A search strikes at the writer's calls. It cannot vary what a client or server does by itself."""
+    facts, fault = search.target.mount, search.outcomes[0].fault
+    if not facts or search.engine is not EngineName.MOUNT or fault is Fault.LINK_LOSS:
+        return
+    doubt = "in its own time and order, and the search could not try every such moment."
+    if facts.survives_client_loss is False:
+        yield Gap(f"The client sends even flushed files {doubt} {facts.client_remedy}")
+    elif fault is Fault.POWER_CUT and facts.survives_with_second_flush is False:
+        yield Gap(f"The server writes out even flushed files {doubt} {facts.server_remedy}")
+
+
 def _doubtful_passes(search: SearchResult) -> Iterator[Gap]:
+    yield from _outrun_by_the_mount(search)
     if Reason.BLIND_CHECK in search.reasons:
         yield Gap(
             "--check does not mention {dir}, so it may never have looked at the crash states. Have it "

@@ -147,3 +147,6 @@ def probed(storage: Storage, faults: Collection[Fault]) -> Storage:
         return storage.probed(faults)
     except UntestableError as error:
         return replace(storage, unavailable=error)
+    except OSError as error:
+        reason = f"The mount failed while it was being tried out ({error.strerror})."
+        return replace(storage, unavailable=UntestableError(reason, "Check the client's options."))

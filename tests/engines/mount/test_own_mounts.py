@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -38,6 +39,18 @@ class Mounts:
 
     def mounted(self, options, name="my mount"):
         return self.stack.enter_context(own_mount(self.request(options, name)))
+
+    def through_sftp(self):
+        """sshfs, which detaches, on a server that is no descendant of its mount command."""
+        require_service("sshfs")
+        socket, ssh = self.folder / "socket", self.folder / "ssh"
+        serve = ["socat", "UNIX-LISTEN:socket,fork", f"EXEC:{program_path('sftp-server')}"]
+        server = self.stack.enter_context(subprocess.Popen(serve, cwd=self.folder))
+        self.stack.callback(server.kill)
+        ssh.write_text(f"#!/bin/sh\ncd {self.folder}; exec socat - UNIX:{socket.name},retry=30\n")
+        ssh.chmod(0o755)
+        mount = f"sshfs -o ssh_command={ssh} server:{self.store} '{{dir}}'"
+        return self.stack.enter_context(own_mount(replace(self.request(""), mount=mount)))
 
     def restartable(self, options):
         return storage_for(self.mounted(options))
@@ -77,7 +90,7 @@ def passes(found):
 
 
 def test_a_daemon_that_detaches_is_killed_and_started_again(mounts):
-    storage = mounts.restartable("--daemon --cache-dir '{cache}'")
+    storage = storage_for(mounts.through_sftp())
     first = storage.client.daemons()
     assert passes(search(storage))
     assert first
@@ -93,7 +106,18 @@ def test_a_cache_is_discarded_even_if_the_command_does_not_name_it(mounts):
 
 def test_a_cache_that_outlives_the_client_is_refused(mounts, tmp_path):
     with pytest.raises(BadInputError, match=r"still in .*kept.* after --unmount"):
-        mounts.restartable(f"{CACHED} --cache-dir {tmp_path}/kept")
+        mounts.restartable(f"{CACHED} --cache-dir {tmp_path}/kept --temp-dir {{cache}}")
+
+
+def test_a_daemon_that_another_process_starts_is_refused(mounts, tmp_path):
+    request, bell = mounts.request(""), tmp_path / "bell"
+    os.mkfifo(bell)
+    mount = request.mount.replace("{dir}", shlex.quote(request.directories[0]))
+    with subprocess.Popen(f"read line < {bell}; exec {mount}", shell=True) as launcher:
+        mounts.stack.callback(launcher.kill)
+        by_launcher = replace(request, mount=f"echo > {bell}")
+        with pytest.raises(BadInputError, match="not a process that"), own_mount(by_launcher):
+            pass
 
 
 def test_a_second_client_does_not_see_what_waits_in_the_cache_of_the_first(mounts):

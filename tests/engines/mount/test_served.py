@@ -11,6 +11,7 @@ from durabench.engines.mount.engine import MountEngine
 from durabench.records.sizes import KIB
 from durabench.records.verdicts import MOUNT_FAULTS, Fault, Reason, Verdict
 from durabench.subjects.judgement import Judgement
+from durabench.subjects.program import Program
 from tests.engines.block.subjects import Replacing, left_behind
 from tests.support.searches import found_by, limited, outcomes, planned, trials, verdict
 from tests.support.served import served_storage
@@ -128,6 +129,15 @@ def test_a_dropped_link_may_raise_but_not_be_hidden(search):
         search(saver(kind=HidesErrors), "sshfs", Fault.LINK_LOSS, Verdict.ROLLED_BACK)
     )
     assert (hidden[-1].verdict, hidden[-1].reason) == (Verdict.ROLLED_BACK, Reason.HID_ERROR)
+
+
+def test_a_program_that_ignores_a_dropped_link_has_hidden_an_error(search, tmp_path_factory):
+    run = "echo new > {dir}/t; mv {dir}/t {dir}/f; echo saved"
+    check = "! grep -q saved {output} || grep -q new {dir}/f"
+    workspace = tmp_path_factory.mktemp("workspace")
+    program = Program("echo old > {dir}/f", run, check, workspace, 30, size_bytes=4)
+    found = outcomes(search(program, "sshfs", Fault.LINK_LOSS, Verdict.FAILED))
+    assert (found[-1].verdict, found[-1].reason) == (Verdict.FAILED, Reason.HID_ERROR)
 
 
 def test_a_save_that_hangs_after_the_link_is_back_is_stuck(search):

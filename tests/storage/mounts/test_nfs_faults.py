@@ -58,6 +58,16 @@ def guests_of(pid):
     return [p for p in psutil.Process(pid).children(recursive=True) if p.name() == "linux.uml"]
 
 
+def test_a_new_client_keeps_even_its_first_unflushed_file_to_itself(tmp_path):
+    with served("nfs", tmp_path) as service:
+        descriptor = written(service.point / "first", NEW[: 4 * KIB])
+        time.sleep(0.3)
+        service.kill_client()
+        close_dead(descriptor)
+        service.start_client()
+        assert (service.point / "first").read_bytes() == b""
+
+
 def test_client_loss_takes_only_what_was_neither_flushed_nor_closed(tmp_path):
     with served("nfs", tmp_path) as service:
         at = service.point

@@ -26,6 +26,14 @@ _changing = threading.RLock()
 _held: "weakref.WeakSet[WriterLock]" = weakref.WeakSet()
 #: The checkpoints that each place held when this process last resumed from it.
 _resumed_from: dict[Path, Sequence[object]] = {}
+#: The name of the file that this process last loaded from each directory.
+_last_loaded: dict[Path, str] = {}
+
+
+def note_load(path: str) -> None:
+    """Remember a load, since a job may resume from a saver's newest file without its ``restore``."""
+    loaded = Path(path).absolute()
+    _last_loaded[loaded.parent] = loaded.name
 
 
 class WriterLock:
@@ -100,7 +108,9 @@ class WriterLock:
 
         def has_resumed() -> bool:
             present = checkpoints()
-            return not present or present == _resumed_from.get(self._place)
+            if not present or present == _resumed_from.get(self._place):
+                return True
+            return present[-1] == _last_loaded.get(self._place)
 
         if fresh and not self._owner and not filesystems.is_local(self._directory):
             name = f".{self._place.name}.owner" if self._beside else ".durabench_owner"

@@ -70,6 +70,8 @@ def _state(runs: SiteRuns, at: PausedCall, calls: list[PausedCall]) -> Iterator[
             reason, trouble = Reason.WRITER_FAILED, f"the link came back, but the writer {failure}"
         elif run.progress.saves_acked > at.progress.saves_acked:
             reason, trouble = Reason.HID_ERROR, "the save was acknowledged in spite of the drop"
+        elif not (failure or run.progress.has_steps):
+            reason, trouble = Reason.HID_ERROR, "the program succeeded in spite of the drop"
         yield replace(state_of(run, reason, trouble), position=at.position)
 
 

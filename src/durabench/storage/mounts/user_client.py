@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from durabench.records.errors import BadInputError, UntestableError
+from durabench.system.linux.fuse_device import DEVICE
 from durabench.system.linux.mount_table import Mount, mount_table
 from durabench.system.processes import waits
 from durabench.system.processes.children import (
@@ -69,6 +70,22 @@ class UserClient:
         """Return the ids of the processes that the mount command has left running."""
         return descendants(self._keeper.pid) if self._keeper else []
 
+    def check_killable(self) -> None:
+        """Raise ``BadInputError`` if the mount is FUSE, and some other process serves it."""
+        serving = False
+        for link in self._open_files():
+            with suppress(OSError):
+                serving |= str(link.readlink()) == DEVICE
+        mounts = (mount for mount in mounts_holding(self.directory) if mount not in self._before)
+        if not serving and any(mount.is_fuse for mount in mounts):
+            raise BadInputError(
+                "The mount's daemon is not a process that durabench can kill, as when systemd or sudo "
+                "starts it. Run the client itself in --mount, or mount it twice and use --other-client."
+            )
+
+    def _open_files(self) -> list[Path]:
+        return [link for pid in self.daemons() for link in Path(f"/proc/{pid}/fd").glob("*")]
+
     def mount(self) -> None:
         self._cache.mkdir(exist_ok=True)
         self._keeper = self._life.enter_context(self._running("--mount"))
@@ -97,8 +114,7 @@ class UserClient:
         """
 
         def look_for(data: bytes) -> None:
-            links = (link for pid in self.daemons() for link in Path(f"/proc/{pid}/fd").glob("*"))
-            for link in () if self.names_its_cache else links:
+            for link in self._open_files():
                 with suppress(OSError):
                     if link.is_file() and not link.readlink().is_relative_to(self.directory):
                         with link.open("rb") as file:
@@ -162,11 +178,13 @@ def user_client(directory: Path, mount: str, unmount: str, workspace: Path) -> I
             client.mount()
         except UntestableError as error:
             raise BadInputError(client.with_complaint(error)) from None
+        client.check_killable()
         yield client
     finally:
         with uninterrupted():
             # A command such as "fusermount -u" fails for as long as the client has work in hand.
-            client.kill()
+            with suppress(PermissionError):
+                client.kill()
             if client.mounted:
                 try:
                     client.unmount()

@@ -27,6 +27,7 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 
 _CONSOLE = "/dev/tty1"
 _FINIT_MODULE = 313
+_DAY_CENTISECONDS = 24 * 3600 * 100
 _POWER_OFF = 0x4321FEDC
 _SET_FLAGS, _SET_ADDRESS, _UP, _NO_ARP = 0x8914, 0x8916, 0x1, 0x80
 
@@ -101,8 +102,9 @@ def run(module: str, serve: Callable[[int], None]) -> None:
         mount("proc", "proc", "/proc")
         # The host's modprobe would only be run in vain.
         tell_kernel("/proc/sys/kernel/modprobe", "")
-        # No timer may write anything back, or a verdict would depend on how busy the host was.
-        tell_kernel("/proc/sys/vm/dirty_writeback_centisecs", "0")
+        # No timer may write anything back, or a verdict would depend on how busy the host was. An
+        # interval of 0 would not do: it wakes the flusher at once for a mount's first dirty file.
+        tell_kernel("/proc/sys/vm/dirty_writeback_centisecs", str(_DAY_CENTISECONDS))
         _load_module(module)
         console = _open_console()
         os.write(console, DONE)
