@@ -256,7 +256,7 @@ def test_the_same_mistake_in_a_users_class_is_its_own(tmp_path):
     assert control(mistaken, directory(tmp_path)).verdict is Verdict.LOST
 
 
-def test_a_refusal_names_only_a_call_that_could_have_raised_the_error(tmp_path):
+def test_an_error_that_no_refused_call_gave_is_the_savers_own(tmp_path):
     def refused(_):
         raise PermissionError(errno.EPERM, os.strerror(errno.EPERM), "model.tmp")
 
@@ -264,11 +264,7 @@ def test_a_refusal_names_only_a_call_that_could_have_raised_the_error(tmp_path):
         reasons = dict.fromkeys(calls, os.strerror(errno.EPERM))
         return control(saver_that(act, FIRST_SAVE), replace(directory(tmp_path), refused=reasons))
 
-    assert found(refused, "link", "chmod").detail.startswith("the target refuses chmod (")
-    unnamed = found(refused, "link")
-    assert unnamed.verdict is Verdict.UNSUPPORTED
-    assert "link" not in unnamed.detail
-    assert "model.tmp" in unnamed.detail
+    assert found(refused, "link", "chmod").verdict is Verdict.LOST
     assert found(refused).verdict is found(lambda _: 1 / 0, "chmod").verdict is Verdict.LOST
 
 
