@@ -39,8 +39,8 @@ class MountEntry(NamedTuple):
     options: tuple[str, ...] = ()
 
 
-def is_local(directory: Path) -> bool:
-    return number_of(directory) in _LOCAL
+def is_local(file: Path | int) -> bool:
+    return number_of(file) in _LOCAL
 
 
 def number_of(file: Path | int) -> int | None:

@@ -14,8 +14,8 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
-from durabench.checkpoint.files import NOT_OFFERED, StrPath, absolute, errors_naming, flush_path
-from durabench.checkpoint.io import mount_check, new_files, siblings
+from durabench.checkpoint.files import StrPath, absolute, errors_naming, flush_path
+from durabench.checkpoint.io import attributes, mount_check, new_files, siblings
 from durabench.checkpoint.io.directories import flush_names, make_directories
 from durabench.phases import Phase, timed
 
@@ -56,7 +56,7 @@ def replacing(
             with sibling(final.parent, old.st_mode & 0o777 if old else 0o666) as (staged, opened):
                 with new_files.filling(opened, phases_s) as file:
                     if old:
-                        _inherit(opened, old)
+                        attributes.inherit(opened, final)
                     yield file
                 confirm()
                 with timed(phases_s, Phase.RENAME):
@@ -108,29 +108,6 @@ def _unlocked_sibling(directory: Path, mode: int) -> Iterator[tuple[Path, int]]:
     except BaseException:
         siblings.remove(staged)
         raise
-
-
-def _inherit(descriptor: int, old: os.stat_result) -> None:
-    """Give the new file the old one's group, owner and mode, as far as that is permitted."""
-    new = os.fstat(descriptor)
-    if new.st_gid != old.st_gid:
-        with _if_permitted():
-            os.fchown(descriptor, -1, old.st_gid)
-    if new.st_uid != old.st_uid:
-        with _if_permitted():
-            os.fchown(descriptor, old.st_uid, -1)
-    if new.st_mode != old.st_mode:
-        with _if_permitted():
-            os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-
-
-@contextmanager
-def _if_permitted() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not isinstance(error, PermissionError) and error.errno not in NOT_OFFERED:
-            raise
 
 
 def _rename(staged: Path, final: Path) -> None:
