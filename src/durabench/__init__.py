@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from durabench.checkpoint.model_loader import FileModelLoader as FileModelLoader
     from durabench.checkpoint.model_loader import FileModelStorage as FileModelStorage
     from durabench.checkpoint.reader import load as load
+    from durabench.checkpoint.safetensors_writer import save_safetensors as save_safetensors
     from durabench.checkpoint.saver import Saver as Saver
     from durabench.checkpoint.writer import save as save
 
@@ -25,6 +26,7 @@ _EXPORTS = {
     "blobs": "durabench.blobs",
     "load": "durabench.checkpoint.reader",
     "save": "durabench.checkpoint.writer",
+    "save_safetensors": "durabench.checkpoint.safetensors_writer",
     "snapshot": "durabench.snapshot",
 }
 

@@ -1,4 +1,5 @@
 import pytest
+import safetensors.torch
 import torch
 
 import durabench
@@ -23,6 +24,12 @@ def test_tensors_return_to_their_device_or_go_where_they_are_sent(tmp_path, stat
     assert_same(torch.load(tmp_path / "a.pt"), state)
     assert_same(durabench.load(tmp_path / "a.pt"), state)
     assert_same(durabench.load(tmp_path / "a.pt", "cpu"), {n: t.cpu() for n, t in state.items()})
+
+
+def test_a_safetensors_file_takes_parts_and_strided_views(tmp_path, state):
+    tensors = {"part": state["large"][3:], "strided": state["large"].clone()[::2]}
+    durabench.save_safetensors(tensors, tmp_path / "a")
+    assert_same(safetensors.torch.load_file(tmp_path / "a", device="cuda"), tensors)
 
 
 def test_loads_into_tensors_on_the_gpu(tmp_path, state):

@@ -68,6 +68,13 @@ def test_a_file_written_in_order_has_the_same_bytes_as_a_local_one(renaming, tmp
     assert sorted(os.listdir(renaming)) == ["a.pt", "b.pt"]
 
 
+def test_so_has_a_safetensors_file(renaming, tmp_path):
+    state = {"large": torch.randn(CHUNK_BYTES // 4 + 3), "small": torch.ones(3)}
+    for folder in (tmp_path, renaming, renaming):
+        durabench.save_safetensors(state, folder / "a")
+    assert (renaming / "a").read_bytes() == (tmp_path / "a").read_bytes()
+
+
 def test_without_rename_save_warns_of_a_new_file_and_refuses_to_replace_one(plain):
     with pytest.warns(UserWarning, match="half a file"):
         durabench.save("old", plain / "a.pt")

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Self
 
-from durabench.checkpoint.files import StrPath, absolute
+from durabench.checkpoint.files import StrPath
 from durabench.checkpoint.format.pickling import CapturedObject, capture
 from durabench.checkpoint.format.snapshot_buffer import SnapshotBuffer
+from durabench.checkpoint.io import outputs
 from durabench.checkpoint.runtime import unreported_errors
 from durabench.checkpoint.runtime.collector import collector_paused
 from durabench.checkpoint.runtime.gil_pacing import GilPacer
@@ -49,7 +49,7 @@ class BackgroundSaver:
 
     def save(self, obj: object, path: StrPath) -> Future[Receipt]:
         """Return once ``obj`` is free to change. The future finishes once the file is durable."""
-        path, phases_s = absolute(path), dict[str, float]()
+        output, phases_s = outputs.at_path(path), dict[str, float]()
         with timed(phases_s, Phase.QUEUE):
             buffer = self._take_buffer()
         try:
@@ -57,7 +57,7 @@ class BackgroundSaver:
                 captured, storages = capture(obj)
                 buffer.take(captured, storages)
             save = _QueuedSave(
-                buffer, partial(_write, captured, buffer, GilPacer(), path, phases_s)
+                buffer, partial(_write, captured, buffer, GilPacer(), output, phases_s)
             )
         except BaseException:
             self._return_buffer(buffer)
@@ -195,13 +195,13 @@ def _write(
     captured: CapturedObject,
     buffer: SnapshotBuffer,
     pacer: GilPacer,
-    path: Path,
+    output: outputs.Output,
     phases_s: dict[str, float],
 ) -> Receipt:
     with timed(phases_s, Phase.SERIALIZE):
         pickled = captured.pickle(pacer.paced)
     put_storages = partial(buffer.put, pacer)
-    return write_archive(path, pickled, buffer.records, put_storages, phases_s, pacer.paced)
+    return write_archive(output, pickled, buffer.records, put_storages, phases_s, pacer.paced)
 
 
 _savers: weakref.WeakSet[BackgroundSaver] = weakref.WeakSet()

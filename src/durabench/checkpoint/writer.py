@@ -4,23 +4,20 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import UntypedStorage
 from zlib_ng.zlib_ng import crc32
 
-from durabench.checkpoint.files import StrPath, absolute
+from durabench.checkpoint.files import StrPath
 from durabench.checkpoint.format import archive
 from durabench.checkpoint.format.archive import ZipRecord
 from durabench.checkpoint.format.pickling import capture
-from durabench.checkpoint.io import in_place
-from durabench.checkpoint.io.disk import DiskFile
-from durabench.checkpoint.io.replace import Placing, replacing
+from durabench.checkpoint.io import outputs
+from durabench.checkpoint.io.outputs import USUAL_PLACING, Output
+from durabench.checkpoint.io.replace import Placing
 from durabench.checkpoint.io.stream import ChunkStream, streaming
 from durabench.phases import FORMER_NAMES, Phase, timed
-
-_USUAL_PLACING: Placing = partial(replacing, without_rename=in_place.creating)
 
 
 class _PhaseTimes(dict[str, float]):
@@ -71,29 +68,26 @@ def save_with_records(
     obj: object,
     path: StrPath,
     extra_records: Mapping[str, bytes],
-    placing: Placing = _USUAL_PLACING,
+    placing: Placing = USUAL_PLACING,
 ) -> None:
     """Work like ``save``, and add these small records to the file. ``torch.load`` ignores them."""
-    path, phases_s = absolute(path), dict[str, float]()
+    output, phases_s = outputs.at_path(path, placing), dict[str, float]()
     with timed(phases_s, Phase.SERIALIZE):
         captured, storages = capture(obj)
         records = archive.place_storages(captured.sizes_bytes)
         pickled = captured.pickle()
     put_storages = partial(_put_live, records, storages)
-    write_archive(
-        path, pickled, records, put_storages, phases_s, extra_records=extra_records, placing=placing
-    )
+    write_archive(output, pickled, records, put_storages, phases_s, extra_records=extra_records)
 
 
 def write_archive(
-    path: Path,
+    output: Output,
     pickled: bytes,
     storage_records: Sequence[ZipRecord],
     put_storages: Callable[[ChunkStream], list[int]],
     phases_s: dict[str, float],
     paced: Callable[[Iterable[int]], Iterable[int]] = iter,
     extra_records: Mapping[str, bytes] | None = None,
-    placing: Placing = _USUAL_PLACING,
 ) -> Receipt:
     """Write a checkpoint file durably. Both the blocking and the background save end here.
 
@@ -108,15 +102,31 @@ def write_archive(
     sizes_bytes = ((archive.FOLDER + name, len(data)) for name, data in contents.items())
     last_records = archive.place(sizes_bytes, archive.end_of(storage_records))
     records = [*storage_records, *last_records]
-    with placing(path, phases_s) as sibling, timed(phases_s, Phase.WRITE):
-        file = DiskFile(sibling.fileno())
-        with streaming(file, archive.file_bytes(records)) as stream:
-            crcs = put_storages(stream)
-            for record, data in zip(last_records, contents.values(), strict=True):
-                crcs.append(crc32(data))
-                for part in (archive.header(record), data, archive.trailer(record, crcs[-1])):
-                    stream.put(part)
-            stream.put(archive.directory(records, paced(crcs)))
+
+    def put_all(stream: ChunkStream) -> None:
+        crcs = put_storages(stream)
+        for record, data in zip(last_records, contents.values(), strict=True):
+            crcs.append(crc32(data))
+            for part in (archive.header(record), data, archive.trailer(record, crcs[-1])):
+                stream.put(part)
+        stream.put(archive.directory(records, paced(crcs)))
+
+    return write_stream(output, archive.file_bytes(records), put_all, phases_s)
+
+
+def write_stream(
+    output: Output,
+    size_bytes: int,
+    put_all: Callable[[ChunkStream], None],
+    phases_s: dict[str, float],
+) -> Receipt:
+    """Write a file of any format, whose ``size_bytes`` are put into a stream by ``put_all``."""
+    with (
+        output(phases_s) as file,
+        timed(phases_s, Phase.WRITE),
+        streaming(file, size_bytes) as stream,
+    ):
+        put_all(stream)
     global _last_receipt
     receipt = _last_receipt = Receipt(
         "direct" if file.direct else "buffered", _PhaseTimes(phases_s)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
 
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 from zlib_ng.zlib_ng import crc32
 
 from durabench.checkpoint.io import memory
@@ -63,6 +63,19 @@ class ChunkStream:
                 memory.copy(self._chunk.address + start, address + done, count)
             crc = crc32(self._chunk.view[start : start + count], crc)
         return crc
+
+    def put_tensor(self, tensor: Tensor) -> None:
+        """Put the elements of a contiguous tensor, which may be part of a larger storage."""
+        size_bytes = tensor.nbytes
+        if tensor.is_cpu:
+            address = tensor.data_ptr()
+            for done, start, count in self._spaces(size_bytes):
+                memory.copy(self._chunk.address + start, address + done, count)
+            return
+        first = int(tensor.storage_offset()) * tensor.itemsize
+        source = memory.as_bytes(tensor.untyped_storage())[first:]
+        for done, start, count in self._spaces(size_bytes):
+            self._chunk.tensor(start, count).copy_(source[done : done + count])
 
     def put_aligned(self, data: memoryview) -> None:
         """Write aligned memory without copying it. This must come before any other kind of put."""
@@ -129,6 +142,6 @@ def streaming(file: DiskFile, size_bytes: int) -> Iterator[ChunkStream]:
         yield stream
         written_bytes = stream.finish()
     if written_bytes != size_bytes:
-        raise RuntimeError(f"Wrote {written_bytes} bytes of an archive planned at {size_bytes}.")
+        raise RuntimeError(f"Wrote {written_bytes} bytes of a file planned at {size_bytes}.")
     if not file.in_order:
         file.truncate(size_bytes)

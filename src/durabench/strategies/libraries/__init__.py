@@ -14,6 +14,7 @@ LIBRARIES: dict[str, tuple[str, dict[str, Any]]] = {
     "dcp+steps+async": ("libraries.dcp", {"steps": True, "background": True}),
     "dcp+steps+fallback": ("libraries.dcp", {"steps": True, "fallback": True}),
     "save-file": ("libraries.save_file", {}),
+    "save-file+durable": ("libraries.save_file", {"durable": True}),
     "safetensors": ("libraries.save_file", {}),
     "lightning": ("libraries.lightning", {}),
     "lightning+tmpdir": ("libraries.lightning", {"stage_beside": True}),

@@ -1,12 +1,14 @@
-"""The adapter for safetensors: its own ``save_file`` and ``load_file``."""
+"""The adapter for safetensors: its own ``save_file`` or durabench's, and its ``load_file``."""
 
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save, save_file
 
+from durabench.checkpoint.safetensors_writer import save_safetensors
+from durabench.checkpoint.writer import last_receipt
 from durabench.records.errors import BadInputError
-from durabench.strategies.contract import Layout, State, StrategySpec
+from durabench.strategies.contract import DURABLE_CALLS, Layout, State, StrategySpec
 
 
 class SaveFile:
@@ -22,6 +24,20 @@ class SaveFile:
         return load_file(self._path) if self._path.exists() else None
 
 
+class DurableSaveFile(SaveFile):
+    """Saves with ``durabench.save_safetensors`` instead, and still loads with stock safetensors."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory)
+        self.phases_s: dict[str, float] = {}
+        self.io_mode = "buffered"
+
+    def save(self, state: State, step: int) -> None:
+        save_safetensors(state, self._path)
+        if receipt := last_receipt():
+            self.phases_s, self.io_mode = dict(receipt.phases_s), receipt.io_mode
+
+
 def check(layout: Layout) -> None:
     """Refuse dtypes that safetensors cannot save. Each release adds some, so ask the installed one."""
     for dtype, name in {dtype: name for name, (dtype, _) in layout.items()}.items():
@@ -34,12 +50,13 @@ def check(layout: Layout) -> None:
             ) from None
 
 
-def spec() -> StrategySpec:
+def spec(durable: bool = False) -> StrategySpec:
+    adapter = DurableSaveFile if durable else SaveFile
     return StrategySpec(
-        name="save-file",
+        name="save-file+durable" if durable else "save-file",
         format="own",
-        build=lambda directory, layout: SaveFile(directory),
-        needs=frozenset({"rename"}),
+        build=lambda directory, layout: adapter(directory),
+        needs=DURABLE_CALLS if durable else frozenset({"rename"}),
         libraries=("safetensors", "torch"),
         check=check,
         stateless=True,
