@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from durabench.checkpoint.errors import DamagedCheckpointError as DamagedCheckpointError
     from durabench.checkpoint.model_loader import FileModelLoader as FileModelLoader
     from durabench.checkpoint.model_loader import FileModelStorage as FileModelStorage
+    from durabench.checkpoint.publishing import publish as publish
     from durabench.checkpoint.reader import load as load
     from durabench.checkpoint.safetensors_writer import save_safetensors as save_safetensors
     from durabench.checkpoint.saver import Saver as Saver
@@ -25,6 +26,7 @@ _EXPORTS = {
     "Saver": "durabench.checkpoint.saver",
     "blobs": "durabench.blobs",
     "load": "durabench.checkpoint.reader",
+    "publish": "durabench.checkpoint.publishing",
     "save": "durabench.checkpoint.writer",
     "save_safetensors": "durabench.checkpoint.safetensors_writer",
     "snapshot": "durabench.snapshot",
