@@ -68,6 +68,8 @@ class StrategyFacts(_Model):
     loader_verifies: bool = False
     #: The Python code that was timed and crashed, for the user to paste. Empty if there is none.
     source: str = ""
+    #: For a library as it comes, the line that makes it durable. Empty for any other strategy.
+    fix: str = ""
 
 
 class Wanted(_Model):

@@ -72,11 +72,12 @@ class StrategySpec:
     rank_support: RankSupport = RankSupport.NONE
     #: The code that ``build`` runs, if this is a recipe or calls durabench's own library.
     snippet: Snippet | None = None
-    #: ``StrategyFacts`` explains these four.
+    #: ``StrategyFacts`` explains these five.
     proven: bool = False
     exposes_unfinished_files: bool = False
     loader_verifies: bool = False
     source: str = ""
+    fix: str = ""
 
     def facts(self) -> StrategyFacts:
         return StrategyFacts.model_validate(self, from_attributes=True)

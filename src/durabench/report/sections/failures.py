@@ -38,7 +38,7 @@ def failure_section(safety: Safety) -> list[Section]:
             for order, code in code_to_add(failure):
                 blocks += [Line(order), Code(code)]
             if failure.replayable:
-                if failure.additions:
+                if code_to_add(failure):
                     blocks.append(Line("To look at this state:"))
                 blocks.append(Code(replay_command(failure), language="sh"))
     return sections_of({"Failures": blocks})
@@ -77,7 +77,12 @@ def failure_facts(failure: Failure) -> list[tuple[str, str]]:
 
 
 def code_to_add(failure: Failure) -> list[tuple[str, str]]:
-    """Return each flush that the user's code lacks: a sentence that says where it goes, and its code."""
+    """Return each flush that the user's code lacks: a sentence that says where it goes, and its code.
+
+    A library's code is not the user's to change, so it gets its one-line fix instead.
+    """
+    if fix := failure.search.strategy.fix:
+        return [("Put this line in the place of the library's own import:", printable(fix))]
     return [
         (_order(addition), "\n".join(map(printable, addition.code.split("\n"))))
         for addition in failure.additions[:_MOST_ADDITIONS]

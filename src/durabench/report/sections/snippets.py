@@ -12,7 +12,7 @@ from durabench.snippets.snippet import snippet_named
 def snippet(row: Row, results: Results) -> Code | None:
     """Return the code that was timed and crashed for this row.
 
-    There is none for a library's adapter, for the user's own class, or for a recipe in minidb.
+    There is none for a library as it comes, for the user's own class, or for a recipe in minidb.
     """
     text = _stored_source(row, results) or _source_by_name(row)
     return Code(text, title=row_name(row)) if text else None

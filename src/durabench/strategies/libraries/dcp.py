@@ -16,7 +16,8 @@ from typing import Any
 import torch.distributed as dist
 
 from durabench.snippets.first_that_loads import first_that_loads
-from durabench.strategies.contract import Layout, RankSupport, State, StrategySpec
+from durabench.snippets.one_line_fixes import one_line
+from durabench.strategies.contract import DURABLE_CALLS, Layout, RankSupport, State, StrategySpec
 from durabench.strategies.libraries.extras import require
 from durabench.strategies.libraries.naming import variant_name
 from durabench.strategies.libraries.stand_in_job import placeholder_tensors
@@ -26,6 +27,7 @@ _KEPT_STEPS = 2
 _STEP = re.compile(r"step-([0-9]+)(?:-([0-9]+))?")
 #: The library writes this file last, once every rank's data is flushed.
 _METADATA = ".metadata"
+_DURABLE = "durabench.integrations.dcp"
 _LAZY = "torch.distributed.checkpoint._fsspec_filesystem"
 
 
@@ -46,7 +48,7 @@ class DcpOneFolder:
         wait(self._in_flight)
         save = self._dcp.async_save if self._background else self._dcp.save
         with self._unwrapped_errors():
-            saving = save(state, checkpoint_id=self._folder(step))
+            saving = save(state, **self._destination(step))
         if not self._background:
             self._rotate(step)
             return None
@@ -64,6 +66,9 @@ class DcpOneFolder:
         with self._unwrapped_errors():
             self._dcp.load(state, checkpoint_id=folder)
         return state
+
+    def _destination(self, step: int) -> dict[str, object]:
+        return {"checkpoint_id": self._folder(step)}
 
     def _folder(self, step: int) -> Path:
         return self._directory / "checkpoint"
@@ -99,6 +104,15 @@ class DcpOneFolder:
         except self._dcp.CheckpointException as error:
             cause, _ = next(iter(error.failures.values()))
             raise cause from None
+
+
+class DurableDcp(DcpOneFolder):
+    """Saves with durabench's ``FileSystemWriter``, and still loads with the stock reader."""
+
+    def _destination(self, step: int) -> dict[str, object]:
+        from durabench.integrations.dcp import FileSystemWriter
+
+        return {"storage_writer": FileSystemWriter(self._folder(step))}
 
 
 class DcpFolderPerStep(DcpOneFolder):
@@ -138,23 +152,28 @@ class DcpFolderPerStep(DcpOneFolder):
                 shutil.rmtree(folder)
 
 
-def spec(steps: bool = False, background: bool = False, fallback: bool = False) -> StrategySpec:
-    require("dcp", ["torch.distributed.checkpoint"], lazy=[_LAZY])
+def spec(
+    steps: bool = False, background: bool = False, fallback: bool = False, durable: bool = False
+) -> StrategySpec:
+    require("dcp", ["torch.distributed.checkpoint"], lazy=[_LAZY, _DURABLE])
+    options = {"steps": steps, "async": background, "fallback": fallback, "durable": durable}
 
     def build(directory: Path, layout: Layout) -> DcpOneFolder:
         if steps:
             return DcpFolderPerStep(directory, layout, background, fallback)
-        return DcpOneFolder(directory, layout, background)
+        return (DurableDcp if durable else DcpOneFolder)(directory, layout, background)
 
     return StrategySpec(
-        name=variant_name("dcp", {"steps": steps, "async": background, "fallback": fallback}),
+        name=variant_name("dcp", options),
         format="own",
         build=build,
         keeps=_KEPT_STEPS if steps else 1,
-        in_place=not steps,
+        in_place=not (steps or durable),
         copies=1 if background else 0,
-        needs=frozenset({"rename", "fsync"}),
+        needs=DURABLE_CALLS,
         libraries=("torch",),
         stateless=True,
         rank_support=RankSupport.COLLECTIVE_IN_ONE_DIRECTORY,
+        source=one_line("dcp") if durable else "",
+        fix="" if durable else one_line("dcp"),
     )

@@ -6,13 +6,15 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from durabench.snippets.first_that_loads import first_that_loads
-from durabench.strategies.contract import Layout, State, StrategySpec
+from durabench.snippets.one_line_fixes import one_line
+from durabench.strategies.contract import DURABLE_CALLS, Layout, State, StrategySpec
 from durabench.strategies.libraries import staging
 from durabench.strategies.libraries.extras import forget_launcher, require
 from durabench.strategies.libraries.loop import SteppedLoop
@@ -63,11 +65,15 @@ class Lightning:
 
     Lightning writes a temporary file first. With ``stage_beside``, that file is in the checkpoint's
     own directory, and otherwise it is under ``TMPDIR``. With ``fallback``, it resumes from the file
-    of the newest step that loads if ``last.ckpt`` does not.
+    of the newest step that loads if ``last.ckpt`` does not. ``module`` is where its
+    ``ModelCheckpoint`` comes from.
     """
 
-    def __init__(self, directory: Path, layout: Layout, stage_beside: bool, fallback: bool) -> None:
+    def __init__(
+        self, directory: Path, layout: Layout, stage_beside: bool, fallback: bool, module: str
+    ) -> None:
         forget_launcher()
+        self._module = module
         self._directory = directory
         self._layout = layout
         self._job = StandInJob(layout)
@@ -97,12 +103,12 @@ class Lightning:
 
     def _fit(self, ckpt_path: str | None) -> SteppedLoop:
         from lightning.pytorch import Trainer
-        from lightning.pytorch.callbacks import ModelCheckpoint
         from lightning.pytorch.plugins.environments import LightningEnvironment
 
+        callback = import_module(self._module).ModelCheckpoint
         trainer = Trainer(
             default_root_dir=self._directory,
-            callbacks=[ModelCheckpoint(self._directory, every_n_train_steps=1, save_last=True)],
+            callbacks=[callback(self._directory, every_n_train_steps=1, save_last=True)],
             max_epochs=-1,
             accelerator="cpu",
             devices=1,
@@ -131,18 +137,28 @@ def _sweep_at_exit() -> None:
     atexit.register(staging.sweep)
 
 
-def spec(stage_beside: bool = False, fallback: bool = False) -> StrategySpec:
-    modules = ["lightning.pytorch", "lightning.pytorch.plugins.environments"]
+def spec(stage_beside: bool = False, fallback: bool = False, durable: bool = False) -> StrategySpec:
+    module = "durabench.integrations.lightning" if durable else "lightning.pytorch.callbacks"
+    modules = ["lightning.pytorch", "lightning.pytorch.plugins.environments", module]
     require("lightning", modules, lazy=["fsspec.implementations.chained"])
+    options = {"tmpdir": stage_beside, "fallback": fallback, "durable": durable}
+    # The durable callback makes no use of TMPDIR, and so needs no folder there.
+    stage_beside |= durable
     if not stage_beside:
         _sweep_at_exit()
     return StrategySpec(
-        name=variant_name("lightning", {"tmpdir": stage_beside, "fallback": fallback}),
+        name=variant_name("lightning", options),
         format="own",
-        build=lambda directory, layout: Lightning(directory, layout, stage_beside, fallback),
+        build=lambda directory, layout: Lightning(
+            directory, layout, stage_beside, fallback, module
+        ),
         # It keeps the newest step twice: under its own name, and as last.ckpt.
         keeps=2,
-        # It serializes the whole checkpoint into memory before it writes.
+        # A resume holds the loaded weights in memory beside the model's own. The stock save also
+        # serializes the whole checkpoint into memory.
         copies=1,
+        needs=DURABLE_CALLS if durable else frozenset(),
         libraries=("lightning", "fsspec", "torch"),
+        source=one_line("lightning") if durable else "",
+        fix="" if durable else one_line("lightning"),
     )

@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save, save_file
 from durabench.checkpoint.safetensors_writer import save_safetensors
 from durabench.checkpoint.writer import last_receipt
 from durabench.records.errors import BadInputError
+from durabench.snippets.one_line_fixes import one_line
 from durabench.strategies.contract import DURABLE_CALLS, Layout, State, StrategySpec
 
 
@@ -60,4 +61,6 @@ def spec(durable: bool = False) -> StrategySpec:
         libraries=("safetensors", "torch"),
         check=check,
         stateless=True,
+        source=one_line("save-file") if durable else "",
+        fix="" if durable else one_line("save-file"),
     )

@@ -1,12 +1,14 @@
 """The adapter for Hugging Face's ``Trainer``: a save at every step, and ``resume_from_checkpoint``."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from durabench.snippets.first_that_loads import first_that_loads
-from durabench.strategies.contract import Layout, State, StrategySpec
+from durabench.snippets.one_line_fixes import one_line
+from durabench.strategies.contract import DURABLE_CALLS, Layout, State, StrategySpec
 from durabench.strategies.libraries import save_file
 from durabench.strategies.libraries.extras import forget_launcher, require
 from durabench.strategies.libraries.loop import SteppedLoop
@@ -34,10 +36,12 @@ class HuggingFaceTrainer:
     """Saves by running one step of a ``Trainer``.
 
     With ``fallback``, it resumes from the newest folder that loads, and not only from the newest.
+    ``module`` is where its ``Trainer`` comes from.
     """
 
-    def __init__(self, directory: Path, layout: Layout, fallback: bool) -> None:
+    def __init__(self, directory: Path, layout: Layout, fallback: bool, module: str) -> None:
         forget_launcher()
+        self._module = module
         self._directory = directory
         self._layout = layout
         self._fallback = fallback
@@ -63,7 +67,7 @@ class HuggingFaceTrainer:
             return self._job.restored()
 
     def _train(self, resume: str | bool) -> SteppedLoop:
-        from transformers import Trainer, TrainingArguments
+        from transformers import TrainingArguments
 
         arguments = TrainingArguments(
             output_dir=str(self._directory),
@@ -78,7 +82,7 @@ class HuggingFaceTrainer:
             disable_tqdm=True,
         )
         self._loop = loop = SteppedLoop()
-        trainer = Trainer(
+        trainer = import_module(self._module).Trainer(
             self._job.model,
             arguments,
             train_dataset=[{"sample": torch.ones(1)}],
@@ -89,16 +93,19 @@ class HuggingFaceTrainer:
         return loop
 
 
-def spec(fallback: bool = False) -> StrategySpec:
-    require("trainer", ["accelerate", "transformers.trainer"])
+def spec(fallback: bool = False, durable: bool = False) -> StrategySpec:
+    module = "durabench.integrations.trainer" if durable else "transformers.trainer"
+    require("trainer", ["accelerate", "transformers.trainer", module])
     return StrategySpec(
-        name=variant_name("trainer", {"fallback": fallback}),
+        name=variant_name("trainer", {"fallback": fallback, "durable": durable}),
         format="own",
-        build=lambda directory, layout: HuggingFaceTrainer(directory, layout, fallback),
+        build=lambda directory, layout: HuggingFaceTrainer(directory, layout, fallback, module),
         keeps=_TOTAL_LIMIT,
         # A resume holds the loaded weights in memory beside the model's own.
         copies=1,
-        needs=frozenset({"rename"}),
+        needs=DURABLE_CALLS if durable else frozenset({"rename"}),
         libraries=("transformers", "accelerate", "safetensors", "torch"),
         check=save_file.check,
+        source=one_line("trainer") if durable else "",
+        fix="" if durable else one_line("trainer"),
     )
