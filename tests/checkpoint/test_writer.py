@@ -1,5 +1,4 @@
 import errno
-import io
 import os
 import resource
 import signal
@@ -147,8 +146,8 @@ def test_falls_back_where_direct_writes_and_allocation_are_refused(path):
 def test_what_cannot_be_saved_touches_nothing(tmp_path):
     with pytest.raises(TypeError, match="pickle"):
         durabench.save({"lock": threading.Lock()}, tmp_path / "new" / "a.pt")
-    with pytest.raises(TypeError, match="needs a path"):
-        durabench.save(OLD, io.BytesIO())
+    with pytest.raises(TypeError, match="Give a path, or a file object"):
+        durabench.save(OLD, 7)
     assert not os.listdir(tmp_path)
 
 

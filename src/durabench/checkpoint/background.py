@@ -12,6 +12,7 @@ from functools import partial
 from typing import Self
 
 from durabench.checkpoint.files import StrPath
+from durabench.checkpoint.format.pickle_record import PickleToWrite
 from durabench.checkpoint.format.pickling import CapturedObject, capture
 from durabench.checkpoint.format.snapshot_buffer import SnapshotBuffer
 from durabench.checkpoint.io import outputs
@@ -54,8 +55,8 @@ class BackgroundSaver:
             buffer = self._take_buffer()
         try:
             with timed(phases_s, Phase.SNAPSHOT), collector_paused():
-                captured, storages = capture(obj)
-                buffer.take(captured, storages)
+                captured, contents = capture(obj)
+                buffer.take(captured, contents)
             save = _QueuedSave(
                 buffer, partial(_write, captured, buffer, GilPacer(), output, phases_s)
             )
@@ -199,9 +200,9 @@ def _write(
     phases_s: dict[str, float],
 ) -> Receipt:
     with timed(phases_s, Phase.SERIALIZE):
-        pickled = captured.pickle(pacer.paced)
+        pickled = PickleToWrite(captured.pickle(pacer.paced), buffer.arrays)
     put_storages = partial(buffer.put, pacer)
-    return write_archive(output, pickled, buffer.records, put_storages, phases_s, pacer.paced)
+    return write_archive(output, pickled, buffer.records, put_storages, phases_s, pacer)
 
 
 _savers: weakref.WeakSet[BackgroundSaver] = weakref.WeakSet()

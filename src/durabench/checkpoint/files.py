@@ -6,8 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, TypeGuard
 
 StrPath = str | os.PathLike[str]
+PathOrFile = StrPath | IO[bytes]
 
 #: The errors with which a filesystem says that it does not have a call.
 NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
@@ -55,9 +57,22 @@ def errors_naming(path: StrPath) -> Iterator[None]:
         raise
 
 
+def is_path(file: object) -> TypeGuard[StrPath]:
+    return isinstance(file, str | bytes | os.PathLike)
+
+
+def given_file(f: PathOrFile | None, path: PathOrFile | None) -> PathOrFile:
+    """Return the file of a call, which torch names ``f`` and the first release named ``path``."""
+    if f is not None and path is None:
+        return f
+    if path is not None and f is None:
+        return path
+    raise TypeError("Give one path or file object, as either `f` or `path`.")
+
+
 def absolute(path: StrPath) -> Path:
     """Check that the path names a file, and make it absolute in case the working directory changes."""
-    if not isinstance(path, str | bytes | os.PathLike):
+    if not is_path(path):
         raise TypeError(f"A durable save needs a path to rename to, not a {type(path).__name__}.")
     text = os.fsdecode(path)
     if os.path.basename(text) in ("", ".", ".."):

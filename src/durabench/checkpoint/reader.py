@@ -5,16 +5,19 @@ import pickle
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import torch
 from torch import UntypedStorage
 
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.files import StrPath, errors_naming
+from durabench.checkpoint.files import PathOrFile, StrPath, errors_naming, given_file, is_path
 from durabench.checkpoint.format import (
     kinds,
+    mapping,
     other_formats,
+    pickle_record,
     trees,
     unpickling,
     weights_only_rules,
@@ -23,9 +26,9 @@ from durabench.checkpoint.format import (
 from durabench.checkpoint.format.extraction import Extractor
 from durabench.checkpoint.format.kinds import FileKind
 from durabench.checkpoint.format.load_into import LoadTargets
-from durabench.checkpoint.format.unpickling import MapLocation
+from durabench.checkpoint.format.unpickling import LoadOptions, MapLocation
 from durabench.checkpoint.format.zip_entries import ZipEntry
-from durabench.checkpoint.io import locks, memory
+from durabench.checkpoint.io import file_objects, locks, memory
 from durabench.checkpoint.runtime.collector import collector_paused
 
 #: Storages are read in batches of this size, so the host never has to hold all of a checkpoint that
@@ -35,37 +38,70 @@ _NAMES_SHOWN = 5
 
 
 def load(
-    path: StrPath,
+    f: PathOrFile | None = None,
     map_location: MapLocation = None,
+    pickle_module: Any = None,
     *,
     into: object = None,
     weights_only: bool | None = None,
+    mmap: bool | None = None,
+    path: PathOrFile | None = None,
+    **pickle_load_args: Any,
 ) -> Any:
     """Load a file from ``save`` or ``torch.save``, or raise ``DamagedCheckpointError``.
 
-    ``map_location`` and ``weights_only`` are as for ``torch.load``. ``into`` is a nest of dicts,
-    lists and tuples. Each tensor in it is filled from the tensor saved at the same position, and
-    replaces that tensor in the result. If the file then proves to be damaged, those tensors may be
-    partly filled.
+    The arguments are those of ``torch.load``, and ``path`` is another name for ``f``. ``into`` is a
+    nest of dicts, lists and tuples. Each tensor in it is filled from the tensor saved at the same
+    position, and replaces that tensor in the result. If the file then proves to be damaged, those
+    tensors may be partly filled.
     """
-    path, weights_only = os.fsdecode(path), weights_only_rules.resolve(weights_only)
-    with open(path, "rb") as file, collector_paused(), _explained(path, weights_only):
-        locks.note_load(path)
-        kind = kinds.identify(path, file)
-        if kind is not FileKind.ZIP:
-            loaded = other_formats.load(kind, path, file, map_location, weights_only)
-            _warn_unchecked(path)
-            return _filled(into, loaded)
-        extractor = Extractor(path, file)
-        zip_metadata.check_readable(extractor, file)
-        if not extractor.has_crcs:
-            _warn_unchecked(path)
-        if zip_metadata.is_torchscript(extractor):
-            return _filled(into, _load_torchscript(extractor, file, map_location, weights_only))
-        try:
-            return _ArchiveLoad(extractor, map_location, weights_only).run(into)
-        except unpickling.OverrunError:
-            raise extractor.damage("a tensor was saved without all of its memory") from None
+    source = given_file(f, path)
+    weights_only = weights_only_rules.resolve_with_module(weights_only, pickle_module)
+    options = LoadOptions(map_location, weights_only, pickle_module, pickle_load_args)
+    unpickling.check_arguments(options)
+    if is_path(source):
+        name = os.fsdecode(source)
+        with open(name, "rb") as file, collector_paused(), _explained(name, weights_only):
+            locks.note_load(name)
+            return _load_kind(kinds.identify(name, file), name, file, options, into, mmap)
+    if mmap:
+        raise ValueError("mmap=True needs a path. Give one in the place of the file object.")
+    name = file_objects.name_of(source)
+    with file_objects.reading(source) as file, collector_paused(), _explained(name, weights_only):
+        kind = kinds.identify(name, file)
+        if kind is FileKind.SAFETENSORS:
+            raise kinds.not_a_checkpoint(name, "a safetensors file. Load it by its path")
+        return _load_kind(kind, name, file, options, into, mmap=False)
+
+
+def _load_kind(
+    kind: FileKind, path: str, file: BinaryIO, options: LoadOptions, into: object, mmap: bool | None
+) -> Any:
+    if kind is not FileKind.ZIP:
+        if mmap and kind is not FileKind.SAFETENSORS:
+            raise _cannot_map(path, "is in a format from before torch 1.6")
+        loaded = other_formats.load(kind, path, file, options)
+        _warn_unchecked(path)
+        return _filled(into, loaded)
+    extractor = Extractor(path, file)
+    zip_metadata.check_readable(extractor, file)
+    if not extractor.has_crcs:
+        _warn_unchecked(path)
+    if zip_metadata.is_torchscript(extractor):
+        return _filled(into, _load_torchscript(extractor, file, options))
+    if mmap is None:
+        mmap = mapping.is_default() and mapping.is_possible(extractor)
+    elif mmap and not mapping.is_possible(extractor):
+        raise _cannot_map(path, "has been compressed")
+    try:
+        mapped = mapping.whole_file(path, file) if mmap else None
+        return _ArchiveLoad(extractor, options, mapped).run(into)
+    except unpickling.OverrunError:
+        raise extractor.damage("a tensor was saved without all of its memory") from None
+
+
+def _cannot_map(path: str, reason: str) -> RuntimeError:
+    return RuntimeError(f"{path} {reason}, so it cannot be mapped. Leave out mmap=True.")
 
 
 def verify(path: StrPath) -> None:
@@ -79,7 +115,7 @@ def verify(path: StrPath) -> None:
             extractor.verify()
         else:
             # These kinds have no checksums, so only a load can tell.
-            other_formats.load(kind, path, file, "cpu", weights_only=True)
+            other_formats.load(kind, path, file, LoadOptions("cpu", weights_only=True))
 
 
 def read_record(path: StrPath, name: str) -> bytes | None:
@@ -109,17 +145,15 @@ def _explained(path: str, weights_only: bool) -> Iterator[None]:
         raise
 
 
-def _load_torchscript(
-    extractor: Extractor, file: BinaryIO, map_location: MapLocation, weights_only: bool
-) -> Any:
+def _load_torchscript(extractor: Extractor, file: BinaryIO, options: LoadOptions) -> Any:
     extractor.verify()
-    if weights_only:
+    if options.weights_only:
         raise ValueError(
             f"{extractor.path} is a TorchScript program, which can run any code. "
             f"{weights_only_rules.way_out()} Or use torch.jit.load."
         )
     file.seek(0)
-    return torch.jit.load(file, map_location)  # type: ignore[no-untyped-call]
+    return torch.jit.load(file, options.map_location)  # type: ignore[no-untyped-call]
 
 
 def _filled(into: object, loaded: Any) -> Any:
@@ -127,18 +161,21 @@ def _filled(into: object, loaded: Any) -> Any:
 
 
 def _warn_unchecked(path: str) -> None:
-    warnings.warn(f"{path} was saved without checksums, so damage would go unseen.", stacklevel=3)
+    warnings.warn(f"{path} was saved without checksums, so damage would go unseen.", stacklevel=4)
 
 
 class _ArchiveLoad:
     """One load of a zip checkpoint. It reads the storages in batches as the unpickler asks for them."""
 
-    def __init__(self, extractor: Extractor, map_location: MapLocation, weights_only: bool) -> None:
+    def __init__(
+        self, extractor: Extractor, options: LoadOptions, mapped: UntypedStorage | None
+    ) -> None:
+        """With ``mapped``, which is the whole file, storages are checked and then sliced from it."""
         self._extractor = extractor
-        self._map_location = map_location
-        self._move = unpickling.mover(map_location)
-        self._weights_only = weights_only
-        self._pickled = extractor.read("data.pkl")
+        self._options = options
+        self._mapped = mapped
+        self._move = unpickling.mover(options.map_location)
+        self._pickled = pickle_record.read(extractor)
         self._swap = zip_metadata.needs_byte_swap(extractor)
         self._order = [each for each in extractor.entries.values() if each.name.startswith("data/")]
         self._unread = {entry.name: index for index, entry in enumerate(self._order)}
@@ -152,9 +189,7 @@ class _ArchiveLoad:
             targets = LoadTargets(into, *self._outline())
             self._in_place, self._not_moved = targets.storages, targets.records
         try:
-            loaded = unpickling.unpickle(
-                self._pickled, self._supply, self._map_location, self._weights_only
-            )
+            loaded = unpickling.unpickle(self._pickled, self._supply, self._options)
             unpickling.check_sparse_tensors()
         finally:
             unpickling.forget_sparse_tensors()
@@ -190,9 +225,16 @@ class _ArchiveLoad:
             if wanted and (total_bytes > _BATCH_BYTES or entry.name not in self._unread):
                 break
             del self._unread[entry.name]
+            if self._mapped is not None and entry.name not in self._in_place:
+                wanted.append((entry, None))
+                continue
             storage = self._ready[entry.name] = self._storage_for(entry)
             wanted.append((entry, storage.data_ptr()))
         self._extract(wanted)
+        for entry, address in wanted:
+            if self._mapped is not None and address is None:
+                start = self._extractor.payload_offsets[entry.name]
+                self._ready[entry.name] = self._mapped[start : start + entry.size_bytes]
 
     def _storage_for(self, entry: ZipEntry) -> UntypedStorage:
         """Return the storage to read a record into: the caller's own if it fits, or else a new one.
@@ -217,7 +259,8 @@ class _ArchiveLoad:
             [
                 (entry, None)
                 for name, entry in self._extractor.entries.items()
-                if name in self._unread or not (name.startswith("data/") or name == "data.pkl")
+                if name in self._unread
+                or not (name.startswith("data/") or name == pickle_record.NAME)
             ]
         )
 
@@ -236,7 +279,8 @@ class _ArchiveLoad:
             return storages[-1][0]
 
         try:
-            outline = unpickling.unpickle(self._pickled, supply, "cpu", self._weights_only)
+            options = replace(self._options, map_location="cpu")
+            outline = unpickling.unpickle(self._pickled.copy(), supply, options)
         finally:
             unpickling.forget_sparse_tensors()
         return outline, {storage._cdata: name for storage, name in storages}

@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from durabench.checkpoint.errors import DamagedCheckpointError
-from durabench.checkpoint.format.record_reads import RecordRead, read_all
+from durabench.checkpoint.format.record_reads import Destination, RecordRead, Source, read_all
 from durabench.checkpoint.format.zip_entries import ZipEntry, list_entries
 from durabench.checkpoint.io import memory
 from durabench.checkpoint.io.disk import DiskFile
+from durabench.checkpoint.io.file_objects import ObjectReader, ObjectWindow
 from durabench.checkpoint.io.memory import CHUNK_BYTES
 
 _READERS = 8
@@ -39,10 +40,12 @@ class Extractor:
         self.path = path
         with self._parsing():
             self._zip = zipfile.ZipFile(file)
-            self.entries = list_entries(self._zip, os.fstat(file.fileno()).st_size)
+            self.entries = list_entries(self._zip, file.seek(0, os.SEEK_END))
         #: After ``torch.serialization.set_crc32_options(False)``, torch writes every CRC as zero.
         self.has_crcs = any(entry.info.CRC for entry in self.entries.values())
-        self._descriptor = file.fileno()
+        #: The file offset of the payload of each uncompressed record that has been read.
+        self.payload_offsets: dict[str, int] = {}
+        self._file = file
 
     def damage(self, what: str, tensors: tuple[str, ...] = ()) -> DamagedCheckpointError:
         return DamagedCheckpointError(f"{self.path} is damaged: {what}.", tensors)
@@ -51,16 +54,19 @@ class Extractor:
         if name not in self.entries:
             raise self.damage(f"it has no record {name}")
         data = bytearray(self.entries[name].size_bytes)
-        if self.extract([(self.entries[name], memory.address_of(data))]):
-            raise self.damage(f"its record {name} fails its checksum")
+        self.read_to(name, memory.address_of(data))
         return bytes(data)
+
+    def read_to(self, name: str, destination: Destination) -> None:
+        if self.extract([(self.entries[name], destination)]):
+            raise self.damage(f"its record {name} fails its checksum")
 
     def verify(self) -> None:
         """Check every record against its CRC, and keep none of them in memory."""
         if damaged := self.extract([(entry, None) for entry in self.entries.values()]):
             raise self.damage(f"its record {damaged[0].name} fails its checksum")
 
-    def extract(self, wanted: Sequence[tuple[ZipEntry, int | None]]) -> list[ZipEntry]:
+    def extract(self, wanted: Sequence[tuple[ZipEntry, Destination]]) -> list[ZipEntry]:
         """Read each record to its address in memory, and return the entries that are damaged.
 
         The records must be in the file's order. One whose address is ``None`` is only checked.
@@ -68,14 +74,21 @@ class Extractor:
         transfers = [RecordRead(entry, address) for entry, address in wanted]
         stored = [each for each in transfers if not each.entry.info.compress_type]
         span_bytes = sum(each.entry.end - each.entry.start for each in stored)
-        file = DiskFile(self._descriptor)
+        file = self._source()
         with file.borrowed():
             in_parallel = span_bytes > CHUNK_BYTES and not file.in_order
             read_all(file, stored, _READERS if in_parallel else 0)
         for transfer in transfers:
             if transfer.entry.info.compress_type:
                 self._inflate(transfer)
+            elif transfer.payload:
+                self.payload_offsets[transfer.entry.name] = transfer.payload
         return [each.entry for each in transfers if not self._is_right(each)]
+
+    def _source(self) -> Source:
+        if isinstance(self._file, ObjectWindow):
+            return ObjectReader(self._file)
+        return DiskFile(self._file.fileno())
 
     def _is_right(self, transfer: RecordRead) -> bool:
         crc = transfer.crc()

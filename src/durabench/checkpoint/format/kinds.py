@@ -58,8 +58,9 @@ def identify(path: str, file: BinaryIO) -> FileKind:
     Raise ``NotACheckpointError`` for a file that is plainly something else, and otherwise
     ``DamagedCheckpointError``.
     """
+    size_bytes = file.seek(0, os.SEEK_END)
+    file.seek(0)
     start = file.read(tarfile.BLOCKSIZE)
-    size_bytes = os.fstat(file.fileno()).st_size
     if start.startswith(LOCAL_SIGNATURE):
         return FileKind.ZIP
     if start.startswith(_OLD_MAGICS):

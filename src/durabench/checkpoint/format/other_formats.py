@@ -7,24 +7,29 @@ import torch
 from durabench.checkpoint.errors import DamagedCheckpointError
 from durabench.checkpoint.format import kinds, weights_only_rules
 from durabench.checkpoint.format.kinds import FileKind
-from durabench.checkpoint.format.unpickling import MapLocation
+from durabench.checkpoint.format.unpickling import LoadOptions, MapLocation
 
 _PICKLES = 5
 
 
-def load(
-    kind: FileKind, path: str, file: BinaryIO, map_location: MapLocation, weights_only: bool
-) -> Any:
+def load(kind: FileKind, path: str, file: BinaryIO, options: LoadOptions) -> Any:
     if kind is FileKind.SAFETENSORS:
-        return _load_safetensors(path, map_location)
-    if kind is FileKind.TAR and weights_only:
+        return _load_safetensors(path, options.map_location)
+    if kind is FileKind.TAR and options.weights_only:
         raise ValueError(
             f"{path} is in torch's first format, a tar archive, which can run any code. "
             f"{weights_only_rules.way_out()}"
         )
     file.seek(0)
     try:
-        return torch.load(file, map_location, weights_only=weights_only, mmap=False)
+        return torch.load(
+            file,
+            options.map_location,
+            options.pickle_module,
+            weights_only=options.weights_only,
+            mmap=False,
+            **options.unpickler_arguments,
+        )
     except (OSError, MemoryError):
         raise
     except Exception as error:

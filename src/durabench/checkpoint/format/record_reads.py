@@ -4,7 +4,8 @@ Every read fills one aligned chunk of memory, as direct I/O requires. Small neig
 read, and a record that is longer than a chunk is read in pieces.
 """
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -15,8 +16,33 @@ from durabench.checkpoint.format.archive import LOCAL_HEADER, LOCAL_SIGNATURE
 from durabench.checkpoint.format.zip_entries import ZipEntry
 from durabench.checkpoint.io import memory
 from durabench.checkpoint.io.disk import DiskFile
+from durabench.checkpoint.io.file_objects import ObjectReader
 from durabench.checkpoint.io.memory import CHUNK_BYTES, AlignedBuffer
 from durabench.checkpoint.runtime.pool import ThreadPool
+
+#: What records can be read from.
+Source = DiskFile | ObjectReader
+
+
+class Scatter:
+    """Several places in memory, each of which takes one stretch of a payload."""
+
+    def __init__(self, targets: Iterable[tuple[int, int]]) -> None:
+        """Take each stretch's offset and address. One starts at zero, and each runs to the next."""
+        self._offsets, self._addresses = zip(*sorted(targets), strict=True)
+
+    def copy(self, offset: int, source: int, count: int) -> None:
+        """Copy the payload's bytes from ``offset`` on, which are at the address ``source``."""
+        index, end = bisect_right(self._offsets, offset) - 1, offset + count
+        while offset < end:
+            stop = end if index + 1 == len(self._offsets) else min(end, self._offsets[index + 1])
+            target = self._addresses[index] + offset - self._offsets[index]
+            memory.copy(target, source, stop - offset)
+            index, offset, source = index + 1, stop, source + stop - offset
+
+
+#: The memory that a payload is copied to. With ``None`` it is only checked.
+Destination = int | Scatter | None
 
 
 @dataclass(slots=True)
@@ -24,9 +50,8 @@ class RecordRead:
     """The progress of reading one record."""
 
     entry: ZipEntry
-    #: The memory address that the payload is copied to. With ``None`` it is only checked.
-    address: int | None
-    #: For a record that takes several reads: the file offset of its payload, once that is known.
+    address: Destination
+    #: The file offset of its payload, once that is known.
     payload: int | None = None
     #: The CRC and the length of each piece that has been read, by its offset in the payload.
     pieces: dict[int, tuple[int, int]] = field(default_factory=dict)
@@ -34,8 +59,10 @@ class RecordRead:
     def deliver(self, chunk: AlignedBuffer, start: int, count: int, done: int) -> None:
         """Take ``count`` bytes from ``start`` in the chunk, as the payload's bytes from ``done`` on."""
         self.pieces[done] = (crc32(chunk.view[start : start + count]), count)
-        if self.address is not None:
+        if isinstance(self.address, int):
             memory.copy(self.address + done, chunk.address + start, count)
+        elif self.address:
+            self.address.copy(done, chunk.address + start, count)
 
     def crc(self) -> int | None:
         """Return the CRC of the whole payload, or ``None`` if some of it was not read."""
@@ -47,7 +74,7 @@ class RecordRead:
         return crc if self.pieces and done == self.entry.size_bytes else None
 
 
-def read_all(file: DiskFile, transfers: list[RecordRead], readers: int) -> None:
+def read_all(file: Source, transfers: list[RecordRead], readers: int) -> None:
     """Read the records on up to ``readers`` threads. A record that cannot be read is left unfinished."""
     most_bytes = CHUNK_BYTES - 2 * file.alignment_bytes
     # Read the headers of the long records first. A header that was read among the payloads would
@@ -76,17 +103,18 @@ def _runs(transfers: list[RecordRead], most_bytes: int) -> Iterator[list[RecordR
         yield run
 
 
-def _read_run(file: DiskFile, run: list[RecordRead]) -> None:
+def _read_run(file: Source, run: list[RecordRead]) -> None:
     with memory.borrowed_chunk() as chunk:
         base = _fill(chunk, file, run[0].entry.start, run[-1].entry.end)
         if base is None:
             return
         for transfer in run:
             if payload := _find_payload(transfer.entry, chunk, base):
+                transfer.payload = payload
                 transfer.deliver(chunk, payload - base, transfer.entry.size_bytes, 0)
 
 
-def _read_header(file: DiskFile, transfer: RecordRead) -> None:
+def _read_header(file: Source, transfer: RecordRead) -> None:
     entry = transfer.entry
     with memory.borrowed_chunk() as chunk:
         header_end = entry.start + LOCAL_HEADER.size + len(entry.info.filename.encode())
@@ -94,7 +122,7 @@ def _read_header(file: DiskFile, transfer: RecordRead) -> None:
         transfer.payload = None if base is None else _find_payload(entry, chunk, base)
 
 
-def _read_in_pieces(file: DiskFile, transfer: RecordRead, pool: ThreadPool) -> None:
+def _read_in_pieces(file: Source, transfer: RecordRead, pool: ThreadPool) -> None:
     if not (payload := transfer.payload):
         return
     stop = payload + transfer.entry.size_bytes
@@ -103,14 +131,14 @@ def _read_in_pieces(file: DiskFile, transfer: RecordRead, pool: ThreadPool) -> N
         pool.submit(partial(_read_piece, file, transfer, start, end, start - payload))
 
 
-def _read_piece(file: DiskFile, transfer: RecordRead, start: int, end: int, done: int) -> None:
+def _read_piece(file: Source, transfer: RecordRead, start: int, end: int, done: int) -> None:
     with memory.borrowed_chunk() as chunk:
         base = _fill(chunk, file, start, end)
         if base is not None:
             transfer.deliver(chunk, start - base, end - start, done)
 
 
-def _fill(chunk: AlignedBuffer, file: DiskFile, start: int, end: int) -> int | None:
+def _fill(chunk: AlignedBuffer, file: Source, start: int, end: int) -> int | None:
     """Read the aligned blocks that cover a range into the chunk.
 
     Return the file offset of the first block, or ``None`` if the file ends before the range does.

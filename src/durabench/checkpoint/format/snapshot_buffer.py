@@ -5,15 +5,19 @@ import os
 import warnings
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from functools import partial
 from itertools import starmap
+from operator import attrgetter
 
+import numpy as np
 import torch
 from torch import UntypedStorage
 
 from durabench.checkpoint.format import archive
 from durabench.checkpoint.format.archive import ZipRecord
-from durabench.checkpoint.format.pickling import CapturedObject
+from durabench.checkpoint.format.array_pickles import Elements
+from durabench.checkpoint.format.pickling import CapturedObject, Contents
 from durabench.checkpoint.io import memory
 from durabench.checkpoint.io.memory import ADDRESSES, AlignedBuffer
 from durabench.checkpoint.io.stream import ChunkStream
@@ -32,25 +36,34 @@ _CUDA_SUCCESS = 0
 
 #: One copy: the target address, the source address, and the number of bytes.
 _Move = tuple[int, int, int]
+#: The same, but with an offset in the buffer as the target.
+_Stretch = tuple[int, int, int]
 
 
 class SnapshotBuffer:
-    """Host memory that holds a copy of every storage, and is reused from one snapshot to the next."""
+    """Host memory that holds a copy of every storage, and is reused from one snapshot to the next.
+
+    The copies of large arrays follow the storages' records.
+    """
 
     def __init__(self) -> None:
         self.records: list[ZipRecord] = []
+        self.arrays: list[Elements] = []
         self._sizes_bytes: list[int] = []
         self._buffer = AlignedBuffer(1)
         self._unpin: weakref.finalize[[int, AlignedBuffer], SnapshotBuffer] | None = None
         self._tried_pinning = False
 
-    def take(self, captured: CapturedObject, storages: list[UntypedStorage]) -> None:
-        """Copy the storages. Once this returns, the tensors are free to change."""
-        self._fit(captured.sizes_bytes)
+    def take(self, captured: CapturedObject, contents: Contents) -> None:
+        """Copy the contents. Once this returns, the tensors and arrays are free to change."""
+        self.arrays = []
+        self._fit(captured.sizes_bytes, sum(each.array.nbytes for each in contents.arrays))
         if captured.on_host():
-            self._copy_from_host(self.records, storages)
+            self._copy_from_host(self.records, contents.storages)
         else:
-            self._copy_from_anywhere(storages)
+            self._copy_from_anywhere(contents.storages)
+        if contents.arrays:
+            self._copy_arrays(contents.arrays)
 
     def put(self, pacer: GilPacer, stream: ChunkStream) -> list[int]:
         """Add each record's header and trailer in place, write it to the stream, and return the CRCs."""
@@ -73,25 +86,42 @@ class SnapshotBuffer:
         if self._unpin:
             self._unpin()
         self.records, self._sizes_bytes, self._buffer, self._unpin = [], [], AlignedBuffer(1), None
-        self._tried_pinning = False
+        self.arrays, self._tried_pinning = [], False
 
-    def _fit(self, sizes_bytes: list[int]) -> None:
-        """Lay out the records for storages of these sizes, and grow the buffer if they need it."""
-        if sizes_bytes == self._sizes_bytes:
-            return
-        records = archive.place_storages(sizes_bytes)
-        if archive.end_of(records) > self._buffer.size_bytes:
+    def _fit(self, sizes_bytes: list[int], arrays_bytes: int) -> None:
+        """Lay out the records for storages of these sizes, and grow the buffer if it is too small."""
+        unchanged = sizes_bytes == self._sizes_bytes
+        records = self.records if unchanged else archive.place_storages(sizes_bytes)
+        needed_bytes = archive.end_of(records) + arrays_bytes
+        if needed_bytes > self._buffer.size_bytes:
             self.free()
-            self._buffer = AlignedBuffer(archive.end_of(records))
+            self._buffer = AlignedBuffer(needed_bytes)
         self.records, self._sizes_bytes = records, sizes_bytes
 
+    def _copy_arrays(self, arrays: list[Elements]) -> None:
+        offset, contiguous = archive.end_of(self.records), list[_Stretch]()
+        for elements in arrays:
+            size_bytes = elements.array.nbytes
+            target = self._buffer.view[offset : offset + size_bytes]
+            if elements.array.flags.c_contiguous:
+                contiguous.append((offset, elements.array.ctypes.data, size_bytes))
+            else:
+                elements.copy_to(target)
+            self.arrays.append(Elements(np.frombuffer(target, np.uint8)))
+            offset += size_bytes
+        self._copy(contiguous, offset - archive.end_of(self.records))
+
     def _copy_from_host(self, records: list[ZipRecord], storages: list[UntypedStorage]) -> None:
-        """Copy storages in host memory. Large ones go to the threads in batches of equal size."""
-        view, base = self._buffer.view, self._buffer.address
+        offsets, sizes = map(attrgetter("payload"), records), map(attrgetter("size_bytes"), records)
         sources = map(UntypedStorage.data_ptr, storages)
+        self._copy(zip(offsets, sources, sizes, strict=True), archive.end_of(records))
+
+    def _copy(self, stretches: Iterable[_Stretch], total_bytes: int) -> None:
+        """Copy host memory. Large stretches go to the threads in batches of equal size."""
+        view, base = self._buffer.view, self._buffer.address
         batch, batch_bytes = list[_Move](), 0
-        with ThreadPool(_copiers() if archive.end_of(records) > _COPY_BYTES else 0) as pool:
-            for (_, size_bytes, _, payload, _), source in zip(records, sources, strict=True):
+        with ThreadPool(_copiers() if total_bytes > _COPY_BYTES else 0) as pool:
+            for payload, source, size_bytes in stretches:
                 if size_bytes < _SHARED_COPY_BYTES:
                     view[payload : payload + size_bytes] = ADDRESSES[source : source + size_bytes]
                     continue

@@ -18,6 +18,20 @@ class _Probe:
     """A harmless class that ``weights_only`` refuses, since no user has it among the allowed ones."""
 
 
+def resolve_with_module(asked: bool | None, pickle_module: object) -> bool:
+    """Work like ``resolve`` for a caller who may have named a module, which runs any code."""
+    if pickle_module is None:
+        return resolve(asked)
+    if not hasattr(pickle_module, "Unpickler"):
+        raise TypeError(
+            f"pickle_module must be a module with an Unpickler, not {pickle_module!r}. "
+            "Give weights_only by its name."
+        )
+    if resolve(bool(asked)):
+        raise RuntimeError(f"A pickle_module cannot be used with weights_only. {way_out()}")
+    return False
+
+
 def resolve(asked: bool | None) -> bool:
     """Return the ``weights_only`` that holds, given the caller's and the environment's.
 

@@ -98,6 +98,20 @@ def address_of(data: bytearray) -> int:
     return ctypes.addressof((ctypes.c_char * len(data)).from_buffer(data))
 
 
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+_bytes_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
+    ("PyBytes_AsString", ctypes.pythonapi)
+)
+
+
+def new_bytes(size_bytes: int) -> tuple[bytes, int]:
+    """Return ``bytes`` whose contents are not set yet, and the address at which to fill them."""
+    data = _new_bytes(None, size_bytes)
+    return data, _bytes_address(data)
+
+
 def new_storage(size_bytes: int) -> torch.UntypedStorage:
     return torch.UntypedStorage(size_bytes, device=CPU)  # type: ignore[no-untyped-call]
 

@@ -79,7 +79,11 @@ def _replaceable(final: Path) -> os.stat_result | None:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(final))
     if not stat.S_ISREG(old.st_mode):
         # The rename would put a plain file in the place of, say, /dev/null.
-        raise OSError(errno.EINVAL, "Only a regular file can be replaced", str(final))
+        error = OSError(errno.EINVAL, "Only a regular file can be replaced", str(final))
+        error.add_note(
+            "To write a pipe or a device, open it and give durabench.save the open file."
+        )
+        raise error
     return old
 
 

@@ -10,17 +10,21 @@ from zlib_ng.zlib_ng import crc32
 
 from durabench.checkpoint.io import memory
 from durabench.checkpoint.io.disk import DiskFile
+from durabench.checkpoint.io.file_objects import ObjectWriter
 from durabench.checkpoint.io.memory import CHUNK_BYTES, AlignedBuffer
 from durabench.checkpoint.runtime.pool import ThreadPool
 
 _DIRECT_WRITERS = 8
 _CHUNKS_IN_FLIGHT = 10
 
+#: What a stream can be written to.
+Sink = DiskFile | ObjectWriter
+
 
 class ChunkStream:
     """Gathers bytes into aligned chunks, and hands each full chunk to a pool to be written."""
 
-    def __init__(self, file: DiskFile, pool: ThreadPool) -> None:
+    def __init__(self, file: Sink, pool: ThreadPool) -> None:
         self._file = file
         self._pool = pool
         self._offset = 0
@@ -47,20 +51,24 @@ class ChunkStream:
         meanwhile.
         """
         address, crc = memory.host_address(storage), 0
+        if address is not None:
+            return self.put_memory(address, size_bytes)
+        for done, start, count in self._spaces(size_bytes):
+            self._chunk.tensor(start, count).copy_(memory.as_bytes(storage)[done : done + count])
+            crc = crc32(self._chunk.view[start : start + count], crc)
+        return crc
+
+    def put_memory(self, address: int, size_bytes: int, crc: int = 0) -> int:
+        """Put the bytes at an address, and return their CRC, continued from ``crc``."""
         start, end = self._filled_bytes, self._filled_bytes + size_bytes
-        if address is not None and end < CHUNK_BYTES:
+        if end < CHUNK_BYTES:
             # Most small tensors fit in the current chunk. For them, the loop below would cost as
             # much as the CRC.
             memory.copy(self._chunk.address + start, address, size_bytes)
             self._filled_bytes = end
-            return crc32(self._chunk.view[start:end])
+            return crc32(self._chunk.view[start:end], crc)
         for done, start, count in self._spaces(size_bytes):
-            if address is None:
-                self._chunk.tensor(start, count).copy_(
-                    memory.as_bytes(storage)[done : done + count]
-                )
-            else:
-                memory.copy(self._chunk.address + start, address + done, count)
+            memory.copy(self._chunk.address + start, address + done, count)
             crc = crc32(self._chunk.view[start : start + count], crc)
         return crc
 
@@ -128,20 +136,28 @@ class ChunkStream:
 
 
 @contextmanager
-def streaming(file: DiskFile, size_bytes: int) -> Iterator[ChunkStream]:
+def streaming(file: Sink, size_bytes: int) -> Iterator[ChunkStream]:
     """Yield a stream into which the block must put exactly ``size_bytes``.
 
     When the block ends, the bytes are written but not flushed.
     """
-    if size_bytes > CHUNK_BYTES and not file.in_order:
-        file.reserve(memory.round_up(size_bytes, file.alignment_bytes))
-    # The kernel runs buffered writes to one file one at a time, so more threads would only spin.
-    # A file that must be written in order is never direct, so it gets one thread too.
-    with ThreadPool(_DIRECT_WRITERS if file.direct else 1) as pool:
+    resizable = file if isinstance(file, DiskFile) and not file.in_order else None
+    if resizable and size_bytes > CHUNK_BYTES:
+        resizable.reserve(memory.round_up(size_bytes, file.alignment_bytes))
+    with ThreadPool(_writers(file)) as pool:
         stream = ChunkStream(file, pool)
         yield stream
         written_bytes = stream.finish()
     if written_bytes != size_bytes:
         raise RuntimeError(f"Wrote {written_bytes} bytes of a file planned at {size_bytes}.")
-    if not file.in_order:
-        file.truncate(size_bytes)
+    if resizable:
+        resizable.truncate(size_bytes)
+
+
+def _writers(file: Sink) -> int:
+    """Return how many threads write the file. With none, the caller's own does."""
+    if isinstance(file, ObjectWriter):
+        return 0
+    # The kernel runs buffered writes to one file one at a time, so more threads would only spin.
+    # A file that must be written in order is never direct, so it gets one thread too.
+    return _DIRECT_WRITERS if file.direct else 1
