@@ -11,6 +11,7 @@ import subprocess
 import time
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -107,13 +108,23 @@ def _dcp_save(state, folder):
         dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=True), no_dist=True)
 
 
+def new_file_s(save, folder):
+    """Return the time that ``save`` takes to make a file in an empty folder."""
+    _empty(folder)
+    return seconds(lambda: save(folder / "checkpoint"))
+
+
+def cold_load_s(load, path, size_bytes):
+    folder = path.parent
+    assert evict_tree(folder), f"The files in {folder} stay cached, so no load there is cold."
+    # Warm enough for the tensors, and for torch.load's copy of them in the page cache.
+    warm_free_memory(2 * size_bytes)
+    return seconds(lambda: load(path))
+
+
 def save_seconds(state, folder, rounds):
     """Return each contender's times until a new file is durable."""
     size_bytes, path = _size_bytes(state), folder / "checkpoint"
-
-    def ours():
-        _empty(folder)
-        return seconds(lambda: durabench.save(state, path))
 
     def buffered(save):
         _empty(folder)
@@ -121,7 +132,7 @@ def save_seconds(state, folder, rounds):
         return seconds(lambda: (save(state, path), flush_tree(folder)))
 
     contenders = {
-        "durabench.save": ours,
+        "durabench.save": lambda: new_file_s(partial(durabench.save, state), folder),
         "fio": lambda: _fio_s(folder, size_bytes, {}),
         "fio on huge pages": lambda: _fio_s(folder, size_bytes, _HUGE_PAGES),
         "torch.save": lambda: buffered(torch.save),
@@ -139,10 +150,7 @@ def load_seconds(state, folder, rounds):
     flush_tree(folder)
 
     def cold(load, name):
-        assert evict_tree(folder), f"The files in {folder} stay cached, so no load there is cold."
-        # Warm enough for the tensors, and for torch.load's copy of them in the page cache.
-        warm_free_memory(2 * _size_bytes(state))
-        return seconds(lambda: load(folder / name))
+        return cold_load_s(load, folder / name, _size_bytes(state))
 
     contenders = {
         "durabench.load": lambda: cold(durabench.load, "ours.pt"),
