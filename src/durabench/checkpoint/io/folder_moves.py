@@ -54,6 +54,9 @@ def finish(staging: Path) -> Path:
     if record["version"] != _VERSION:
         raise ValueError(f"A newer durabench wrote {path}. Upgrade, so that it can be finished.")
     final = _inside(staging.parent, record["target"])
+    if final.is_symlink():
+        raise ValueError(f"{path} names a link, which is not inside {staging.parent}.")
+    _check_kinds(staging / final.name, final)
     _move_entries(staging / final.name, final)
     flush_names(final.parent)
     for name in record["delete"]:

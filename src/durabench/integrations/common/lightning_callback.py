@@ -36,6 +36,7 @@ class DurableCheckpointing(_Stock):
     #: ``lightning.pytorch`` or ``pytorch_lightning``.
     _package: ClassVar[ModuleType]
     _to_remove: tuple[str, ...] = ()
+    _asked_for_last = False
     _loaded_states: dict[str, Any] | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -90,6 +91,7 @@ class DurableCheckpointing(_Stock):
             super()._remove_checkpoint(trainer, filepath)
 
     def _find_last_checkpoints(self, trainer: Any) -> set[str]:
+        self._asked_for_last = True
         directory = guards.local_path(getattr(self, _RESOLVE_DIRECTORY)(trainer))
         equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
         last, steps = (
@@ -124,5 +126,18 @@ class DurableCheckpointing(_Stock):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_fit_start(trainer, pl_module)
         if self._loaded_states:
+            random_states.restore(self._loaded_states)
+        # The first checkpoint is written before the callback has a last.ckpt to record. Lightning
+        # would go on with last-v1.ckpt, and leave last.ckpt stale or dangling.
+        if self._asked_for_last and self.save_last and self.best_model_path:
+            self.last_model_path = self.last_model_path or self.format_checkpoint_name(
+                {}, self.CHECKPOINT_NAME_LAST
+            )
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        # By now Lightning has made an iterator over the data, which draws a random number. At the
+        # start of an epoch an unbroken run does so too, but in the middle of one it does not.
+        if self._loaded_states and not trainer.is_last_batch:
             random_states.restore(self._loaded_states)
         self._loaded_states = None
