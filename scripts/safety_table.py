@@ -19,6 +19,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import fix_costs
+
 from durabench.cli import app
 from durabench.records.cells import CellResult, Level, SearchResult
 from durabench.records.errors import BadInputError
@@ -57,27 +59,41 @@ class Column:
     fault: Fault
     #: The flags of each search. A cell gets the next one only while it shows no total loss.
     searches: tuple[str, ...]
+    #: The flags of the searches for a fix. They set no limit, since a pass needs its whole bound.
+    whole_searches: tuple[str, ...]
 
 
 def power_cut(title: str, flag: str) -> Column:
     searches = (f"{flag} --max-states=15", f"{flag} --max-states=60 --seed=1")
-    return Column(f"Power cut, {title}", Fault.POWER_CUT, searches)
+    return Column(f"Power cut, {title}", Fault.POWER_CUT, searches, (flag,))
 
 
 COLUMNS = {
     # By default, the model tries a kill at every call, except in the middle of a series of writes.
-    "kill": Column("Kill", Fault.KILL, ("--engine=live --max-states=12", "--engine=model")),
+    "kill": Column("Kill", Fault.KILL, ("--engine=live --max-states=12", "--engine=model"), ("",)),
     # No library plans this many errors, so the second search tries them all.
-    "io-error": Column("I/O error", Fault.IO_ERROR, ("--max-states=12", "--max-states=1000")),
+    "io-error": Column(
+        "I/O error", Fault.IO_ERROR, ("--max-states=12", "--max-states=1000"), ("",)
+    ),
     "ext4": power_cut("ext4", "--fs=ext4"),
     "xfs": power_cut("XFS", "--fs=xfs"),
     "btrfs": power_cut("btrfs", "--fs=btrfs"),
     "model": power_cut("model", "--engine=model"),
 }
+TIME = "time"
+TITLES = {key: column.title for key, column in COLUMNS.items()} | {TIME: "Save time ÷ stock"}
 
-#: A strategy's name, and a key of ``COLUMNS``.
+#: A strategy's name, and a key of ``TITLES``.
 Place = tuple[str, str]
 Cells = dict[Place, CellResult]
+
+
+def is_fix(strategy: str) -> bool:
+    return strategy.endswith(fix_costs.SUFFIX)
+
+
+def has_cell(place: Place) -> bool:
+    return place[1] != TIME or is_fix(place[0])
 
 
 def stage_elsewhere(directory: Path) -> None:
@@ -144,7 +160,9 @@ def measure(place: Place, options: argparse.Namespace) -> None:
     partial = folder_of(place, options.out, finished=False)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    for number, flags in enumerate(column.searches, 1):
+    for number, flags in enumerate(
+        column.whole_searches if is_fix(strategy) else column.searches, 1
+    ):
         result = partial.absolute() / f"{number}.jsonl"
         status = durabench(
             *("crash", f"--strategy={strategy}", f"--fault={column.fault}"),
@@ -219,6 +237,8 @@ def entry(cell: CellResult) -> str:
     # Each search of an engine starts again from the likeliest states, so their counts cannot be added.
     widest = max(cell.searches, key=lambda search: search.tried)
     count = f"({widest.tried} of {widest.total})"
+    if is_fix(cell.row.strategy) and cell.level is Level.SAFE:
+        return f"**{cell.verdict}** ({sum(search.tried for search in cell.searches)})"
     otherwise = verdict_apart_from_close(cell)
     if cell.verdict.unsafe and otherwise is not cell.verdict:
         return f"{cell.verdict} if `close` fails, else {otherwise} {count}"
@@ -247,9 +267,11 @@ def conditions(size: str) -> str:
 
 
 def table(entries: dict[Place, str], strategies: list[str], columns: list[str]) -> list[str]:
-    rows = [["Strategy", *(COLUMNS[column].title for column in columns)]]
+    rows = [["Strategy", *(TITLES[column] for column in columns)]]
     for name in strategies:
-        rows.append([f"`{name}`", *(entries.get((name, c), NOT_MEASURED) for c in columns)])
+        places = [(name, column) for column in columns]
+        words = [entries.get(place, NOT_MEASURED) if has_cell(place) else "" for place in places]
+        rows.append([f"`{name}`", *words])
     return markdown(rows)
 
 
@@ -281,7 +303,7 @@ def entries_to_keep(page: Path, places: list[Place], size: str) -> dict[Place, s
         for line in inside.splitlines()
         if line.startswith("|")
     ] or [[]]
-    keys = {column.title: key for key, column in COLUMNS.items()}
+    keys = {title: key for key, title in TITLES.items()}
     kept = {}
     for name, *entries in rows:
         for title, words in zip(headers[1:], entries, strict=False):
@@ -290,7 +312,7 @@ def entries_to_keep(page: Path, places: list[Place], size: str) -> dict[Place, s
                 place[0] in STRATEGIES
                 and place[1]
                 and place not in places
-                and words != NOT_MEASURED
+                and words not in (NOT_MEASURED, "")
             ):
                 kept[place] = words
     if kept and conditions(size) not in inside:
@@ -304,7 +326,7 @@ def entries_to_keep(page: Path, places: list[Place], size: str) -> dict[Place, s
 def update_page(page: Path, entries: dict[Place, str], size: str) -> None:
     kept = entries_to_keep(page, list(entries), size)
     before, _, after = split_page(page)
-    lines = [*table(kept | entries, STRATEGIES, list(COLUMNS)), "", conditions(size)]
+    lines = [*table(kept | entries, STRATEGIES, list(TITLES)), "", conditions(size)]
     inside = "\n".join([TABLE_START, "", *lines, "", TABLE_END])
     page.write_text(before + inside + after, encoding="utf-8")
 
@@ -361,8 +383,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "columns",
         nargs="?",
-        type=names_among(COLUMNS),
-        help=f"only these of {', '.join(COLUMNS)}; a single cell is replayed too",
+        type=names_among(TITLES),
+        help=f"only these of {', '.join(TITLES)}; a single cell is replayed too",
     )
     parser.add_argument("--update", action="store_true", help="write the cells into the page")
     parser.add_argument(
@@ -399,8 +421,9 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_options()
-    strategies, columns = options.rows or STRATEGIES, options.columns or list(COLUMNS)
+    strategies, columns = options.rows or STRATEGIES, options.columns or list(TITLES)
     places = [(name, column) for name in strategies for column in columns]
+    places = list(filter(has_cell, places))
     # These are imported once here, so that no fork has to import them again.
     for module in ("cli.running", "report.render.terminal", "runs.planning"):
         importlib.import_module(f"durabench.{module}")
@@ -410,8 +433,12 @@ def main() -> int:
             # A page that cannot take these cells is refused before the time goes into them.
             entries_to_keep(options.page, places, options.size)
         stage_elsewhere(options.dir)
-        cells = measured_cells(places, options)
+        cells = measured_cells([place for place in places if place[1] != TIME], options)
         entries = {place: entry(cell) for place, cell in cells.items()}
+        # The timings come last and one at a time, so that no search disturbs them.
+        for name, column in places:
+            if column == TIME:
+                entries[name, column] = fix_costs.cost(name, options.dir, options.out)
         if options.update:
             update_page(options.page, entries, options.size)
     except BadInputError as error:
@@ -427,7 +454,7 @@ def main() -> int:
         print(f"Written to {options.out / 'table.md'}")
     if any(not cell.verdict.tested for cell in cells.values()):
         return Level.UNKNOWN.exit_status
-    return replay(cells[places[0]]) if len(places) == 1 else 0
+    return replay(cells[places[0]]) if len(places) == len(cells) == 1 else 0
 
 
 if __name__ == "__main__":
