@@ -155,6 +155,12 @@ def _doubtful_passes(search: SearchResult) -> Iterator[Gap]:
             "read the program's files under {dir}.",
             search_command(search),
         )
+    if Reason.NOT_DETERMINISTIC in search.reasons:
+        yield Gap(
+            "The script is not deterministic, so nothing shows that it resumes with the right values. "
+            "The warnings say what differs between two runs.",
+            search_command(search),
+        )
     if Reason.FEW_STATES in search.reasons:
         message = f"Under {ENOUGH_STATES} states are too few to show it safe."
         yield Gap(message, search_command(search, *_EVERY_STATE))

@@ -88,7 +88,7 @@ class Run(_Model):
     kind: Literal["run"] = "run"
     format: Literal["durabench"] = FORMAT_NAME
     version: int = FORMAT_VERSION
-    #: ``run``, ``crash``, ``audit``, ``plug`` or ``bench``.
+    #: ``run``, ``crash``, ``audit``, ``train``, ``plug`` or ``bench``.
     command: str
     #: ISO 8601, in UTC.
     started_at: str

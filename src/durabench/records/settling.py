@@ -5,6 +5,7 @@ stand for those.
 """
 
 import shlex
+from typing import NamedTuple
 
 from durabench.records.cells import Row, SearchResult
 from durabench.records.schema import Run, Target
@@ -13,6 +14,24 @@ from durabench.records.targets import is_served
 from durabench.records.verdicts import EngineName, Fault
 
 _OTHER_CLIENT = ["--other-client", "SECOND_MOUNT"]
+
+
+class _ProgramCommand(NamedTuple):
+    """How a command that crashes a whole program, with no strategy or bank, is typed."""
+
+    #: The words that name the program, and those that come before the directory.
+    program: tuple[str, ...]
+    before_directory: tuple[str, ...]
+    #: The faults that need no ``--fault``.
+    implied: tuple[Fault, ...]
+
+
+_PROGRAM_COMMANDS = {
+    "audit": _ProgramCommand(
+        ("--setup", "SETUP", "--run", "RUN", "--check", "CHECK"), (), (Fault.NONE, Fault.POWER_CUT)
+    ),
+    "train": _ProgramCommand(("SCRIPT",), ("--dir",), (Fault.NONE,)),
+}
 
 
 def cell_command(
@@ -24,19 +43,21 @@ def cell_command(
     on_image: bool = True,
 ) -> list[str]:
     """Return the words of a command that tests one cell with no limits but the default ones."""
-    words = ["durabench", "audit" if run.command == "audit" else "crash"]
+    whole = _PROGRAM_COMMANDS.get(run.command)
+    words = ["durabench", run.command if whole else "crash"]
     if is_served(target):
         words += ["--fs", target.filesystem]
     elif directory or (target.asked and (target.host_filesystem or not target.image)):
+        words += whole.before_directory if whole else ()
         words.append(directory or _target_argument(target))
     if fault is Fault.CLIENT_LOSS and not is_served(target):
         restarts = target.mount and target.mount.access == "commands"
         words += ["--mount", "MOUNT", "--unmount", "UNMOUNT"] if restarts else _OTHER_CLIENT
     if run.label:
         words += ["--label", run.label]
-    if run.command == "audit":
-        words += ["--setup", "SETUP", "--run", "RUN", "--check", "CHECK"]
-        if fault not in (Fault.NONE, Fault.POWER_CUT):
+    if whole:
+        words += whole.program
+        if fault not in whole.implied:
             words += ["--fault", fault]
     else:
         words += [*_strategy_flags(row), "--fault", fault]
@@ -62,7 +83,7 @@ def search_command(
     if search.scenario and first.fault is Fault.NONE and "--fault" in words:
         # Scenarios are looked for only when there is some fault to search them with.
         del words[words.index("--fault") : words.index("--fault") + 2]
-    if run.command != "audit" and (size_bytes := _asked_size_bytes(search)):
+    if run.command not in _PROGRAM_COMMANDS and (size_bytes := _asked_size_bytes(search)):
         words += ["--size", size_argument(size_bytes)]
     return shlex.join([*words, *flags])
 
@@ -81,7 +102,9 @@ def _asked_size_bytes(search: SearchResult) -> int | None:
 def plug_command(search: SearchResult, directory: str = "") -> str:
     """Return the two commands of a real power cut of the search's target."""
     run, target = search.file.run, search.target
-    strategy = [] if run.command == "audit" else _strategy_flags(Row.of(search.outcomes[0]))
+    strategy = (
+        [] if run.command in _PROGRAM_COMMANDS else _strategy_flags(Row.of(search.outcomes[0]))
+    )
     write = ["durabench", "plug", "write", directory or target.directory or "DIR", *strategy]
     check = ["durabench", "plug", "check", directory or _target_argument(target), *strategy[:2]]
     check += [

@@ -102,6 +102,10 @@ class Reason(StrEnum):
     NO_SECOND_OPINION = "no-second-opinion"
     #: An audit's check passed without being told where the crash state is.
     BLIND_CHECK = "blind-check"
+    #: Two runs of a training script differ with no fault, so its last checkpoint was not compared.
+    NOT_DETERMINISTIC = "not-deterministic"
+    #: A training script goes wrong in this way even when it is stopped between saves.
+    RESUMES_WRONGLY = "resumes-wrongly"
     #: The last three are given only to passes stored by the first release: see ``first_release``.
     FEW_STATES = "few-states"
     IMAGE_HAD_JOURNAL = "image-had-journal"

@@ -22,6 +22,7 @@ from durabench.records.sizes import MIB
 from durabench.records.verdicts import Reason, Verdict
 from durabench.subjects.blame import Workplace, check_not_held_up
 from durabench.subjects.judgement import Judgement
+from durabench.subjects.quotations import quotation_of, tail_of
 from durabench.subjects.subject import Progress, StillRunningError
 from durabench.system.linux.cache import disk_usage_bytes
 from durabench.system.processes.children import (
@@ -42,14 +43,6 @@ from durabench.system.processes.terminal import MOST_OUTPUT_BYTES, raw_terminal
 PLAIN_PATH = re.compile(r"[\w./+-]+", re.ASCII)
 
 _PLACEHOLDER = re.compile(r"\{(dir|output)\}")
-#: A frame of a Python traceback, with the indented lines of source under it.
-_FRAME = re.compile(r'^  File ".*", line [0-9]+.*\n(?:    .*\n|  \[Previous .*\n)*', re.MULTILINE)
-#: torch puts this before each line of a rank's traceback.
-_RANK_PREFIX = re.compile(r"^\[rank[0-9]+\]: ", re.MULTILINE)
-#: An error message quotes this much of a command's output.
-_QUOTED_CHARACTERS = 300
-#: Far more is read than is quoted, to reach the name of an exception whose message is long.
-_READ_TAIL_BYTES = MIB // 8
 #: On a crash state, the check may take this many times as long as it did with no fault.
 _CHECK_PATIENCE = 30
 _LEAST_CHECK_S = 10.0
@@ -104,6 +97,9 @@ class Program:
         """How long a run may go without progress after an I/O error."""
         usual_s = max(_LEAST_STALL_S, _STALL_PATIENCE * self.rehearsed_run_s)
         return self.limit_s if self.limit_was_given else min(self.limit_s, usual_s)
+
+    def without_lines(self) -> "Program":
+        return replace(self, line_variables={})
 
     def prepare(self, directory: Path) -> None:
         if not self.setup_command:
@@ -213,8 +209,7 @@ class Program:
                 ) from None
             if not problem:
                 return None
-            printed.seek(max(0, printed.seek(0, os.SEEK_END) - _READ_TAIL_BYTES))
-            quotation = self._quote_output(printed.read(), directory)
+            quotation = self._quote_output(tail_of(printed), directory)
         symptoms = replace(problem.symptoms, error_numbers=errors_named_in(quotation))
         return ChildError(f"{problem}{quotation}", symptoms)
 
@@ -252,23 +247,8 @@ class Program:
         return link / directory.name
 
     def _quote_output(self, printed: bytes, directory: Path) -> str:
-        """Quote the end of a command's output on one line, with placeholders for local paths.
-
-        A Python exception is quoted from its name on, because its message may be long.
-        """
-        text = printed[-_READ_TAIL_BYTES:].decode(errors="replace")
         names = {directory: "{dir}", self.workspace / "at" / directory.name: "{dir}"}
-        for path, name in (names | {self._output_file: "{output}"}).items():
-            text = text.replace(str(path), name)
-        exception = _exception_in(text)
-        text = " ".join((exception or text).split())
-        text = "".join(character if character.isprintable() else "?" for character in text)
-        if not text:
-            return ""
-        ellipsis = "..." if len(text) > _QUOTED_CHARACTERS else ""
-        if exception:
-            return f": {text[:_QUOTED_CHARACTERS].rstrip('.')}{ellipsis}"
-        return f": {ellipsis}{text[-_QUOTED_CHARACTERS:].rstrip('.')}"
+        return quotation_of(printed, names | {self._output_file: "{output}"})
 
 
 def _shell(
@@ -302,13 +282,6 @@ def _shell(
     if not status:
         return None
     return ChildError(describe_exit(status), Symptoms(killed=status in _KILLED_STATUSES))
-
-
-def _exception_in(text: str) -> str:
-    """Return what follows the frames of the last Python traceback, or "" if there is no traceback."""
-    text = _RANK_PREFIX.sub("", text)
-    frames = list(_FRAME.finditer(text))
-    return text[frames[-1].end() :] if frames else ""
 
 
 def _raise_timeout(*_: object) -> None:

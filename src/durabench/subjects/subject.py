@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from durabench.records.errors import BadInputError
 from durabench.subjects.judgement import Judgement
@@ -95,6 +95,18 @@ class Subject(Protocol):
         It is called in the engine's process, and is bounded in time. It may write to ``directory``,
         which must be at the same path as during ``run``, since checkpoints may hold absolute paths.
         """
+
+
+@runtime_checkable
+class WholeProgram(Subject, Protocol):
+    """A subject that runs unchanged, and so does not announce where its saves begin."""
+
+    @property
+    def stall_limit_s(self) -> float:
+        """How long a run may go without progress after an I/O error."""
+
+    def without_lines(self) -> "WholeProgram":
+        """Return the same program, but faster, since it does not tell which line it is running."""
 
 
 def runs_alone(subject: Subject) -> bool:

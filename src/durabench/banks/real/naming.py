@@ -1,12 +1,14 @@
 """Names each record of a pickle after the keys and attributes that lead to it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from durabench.banks.real.inert import Inert
+from durabench.banks.real.inert import Inert, origin_of
 
 #: Leaving out these attributes of ``nn.Module`` gives its tensors the names of its ``state_dict``.
 _MODULE_ATTRIBUTES = ("_modules", "_parameters", "_buffers")
+_TENSOR_OR_ARRAY = re.compile(r"torch\..*_rebuild_|numpy\..*(_reconstruct|_frombuffer|dtype)$")
 
 _Children = list[tuple[str, Any]]
 
@@ -50,4 +52,27 @@ def named_records(root: object, made: list[Inert]) -> Iterator[tuple[str, Inert]
         if isinstance(value, Inert):
             yield name or "tensor", value
         for key, child in reversed(_children(value)):
-            pending.append((f"{name}.{key}" if name and key else name or key, child))
+            pending.append((_joined(name, key), child))
+
+
+def named_plain_values(root: object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield each number and string that is not part of a tensor or an array.
+
+    A list or tuple of numbers is one value, as the state of Python's random generator is.
+    """
+    seen: set[int] = set()
+    pending: _Children = [(prefix, root)]
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, int | float | str | bytes):
+            yield name, value
+        elif isinstance(value, list | tuple) and all(isinstance(v, int | float) for v in value):
+            yield name, tuple(value)
+        elif id(value) not in seen and not _TENSOR_OR_ARRAY.match(origin_of(value)):
+            seen.add(id(value))
+            for key, child in reversed(_children(value)):
+                pending.append((_joined(name, key), child))
+
+
+def _joined(name: str, key: str) -> str:
+    return f"{name}.{key}" if name and key else name or key

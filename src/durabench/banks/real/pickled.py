@@ -72,7 +72,8 @@ class PickledTensors:
         self._meta_tensors = 0
         self._order: dict[str, int] = {}
         unpickler = InertUnpickler(file)
-        for name, record in named_records(unpickler.load(), unpickler.made):
+        self._root = unpickler.load()
+        for name, record in named_records(self._root, unpickler.made):
             self._order.setdefault(name, len(self._order))
             function, arguments = _call(record)
             if function in _PLAIN:
@@ -91,7 +92,7 @@ class PickledTensors:
             for view in storage.counted_views()
         ]
         ordered = sorted(tensors + self._arrays, key=lambda tensor: self._order[tensor.name])
-        return Contents(ordered, meta_tensors=self._meta_tensors)
+        return Contents(ordered, meta_tensors=self._meta_tensors, pickles=[("", self._root)])
 
     def _storage(self, name: str, reference: Inert) -> SavedStorage:
         _, kind, key, _device, count = reference.arguments[:5]

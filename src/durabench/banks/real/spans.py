@@ -1,6 +1,7 @@
 """Ranges of bytes in a file. They hold nothing open, since a checkpoint can have thousands of files."""
 
 import io
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,4 +63,16 @@ class Span:
             yield io.BufferedReader(_Window(file.fileno(), self))
 
     def mapped(self) -> NDArray[np.uint8]:
-        return np.memmap(self.path, np.uint8, "r", self.start, self.length)
+        """The map is private, since an engine takes a shared one for a way to write unseen."""
+        if not self.length:
+            return np.empty(0, np.uint8)
+        before = self.start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb", buffering=0) as file:
+            pages = mmap.mmap(
+                file.fileno(),
+                before + self.length,
+                mmap.MAP_PRIVATE,
+                mmap.PROT_READ,
+                offset=self.start - before,
+            )
+        return np.frombuffer(pages, np.uint8, self.length, before)

@@ -87,8 +87,13 @@ class Contents:
     file_bytes: int = 0
     #: How many tensors were on the meta device. A save writes no data for them.
     meta_tensors: int = 0
+    #: Each pickle as inert records, with the prefix of its names. All that is not a tensor is there.
+    pickles: list[tuple[str, object]] = field(default_factory=list)
 
     def add(self, other: "Contents", prefix: str = "") -> None:
         self.tensors += (tensor.under(prefix) for tensor in other.tensors)
         self.file_bytes += other.file_bytes
         self.meta_tensors += other.meta_tensors
+        self.pickles += (
+            (".".join(filter(None, (prefix, own))), root) for own, root in other.pickles
+        )

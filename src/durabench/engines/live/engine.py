@@ -18,8 +18,7 @@ from durabench.records.errors import UntestableError
 from durabench.records.schema import Outcome
 from durabench.records.verdicts import EngineName, Fault
 from durabench.storage.storage import Storage
-from durabench.subjects.program import Program
-from durabench.subjects.subject import Subject
+from durabench.subjects.subject import Subject, WholeProgram
 from durabench.system.processes.children import ChildError, call_forked
 from durabench.system.syscalls import notify
 
@@ -71,7 +70,7 @@ class LiveEngine:
     ) -> Iterator[Recording]:
         if fault is Fault.NONE:
             yield control_run(subject, scratch, storage.refused)
-        elif isinstance(subject, Program) and fault in _PROGRAM_PLANNERS:
+        elif isinstance(subject, WholeProgram) and fault in _PROGRAM_PLANNERS:
             yield _PROGRAM_PLANNERS[fault](subject, scratch, seed)
         elif fault is Fault.IO_ERROR:
             yield every_error(subject, scratch, seed)

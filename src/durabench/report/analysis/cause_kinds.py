@@ -10,6 +10,7 @@ class CauseKind(Enum):
     """One well-known mistake. Of a search's states, the report shows one with the earliest kind here."""
 
     CHANGES_VALUES = auto()
+    RESUMES_WRONGLY = auto()
     SORTS_AS_TEXT = auto()
     DELETES_NEEDED_FILE = auto()
     TRUNCATES_MAPPED_FILE = auto()

@@ -23,6 +23,13 @@ from durabench.report.analysis.unflushed import unflushed_after
 _DIGITS = re.compile(r"[0-9]+")
 #: A longer list of mistakes would be no help in finding the one that matters.
 _MOST_MISTAKES_NAMED = 3
+_RESUMES_WRONGLY = Cause(
+    CauseKind.RESUMES_WRONGLY,
+    (),
+    "The script goes wrong in this way even when it is stopped between saves, with every file whole.",
+    "Load the newest checkpoint at the start. Save and restore all that training depends on: the "
+    "optimizer, the scheduler, every random generator and the place in the data.",
+)
 
 
 def likely_cause(
@@ -41,6 +48,8 @@ def likely_cause(
     """
     if not outcome.verdict.unsafe:
         return None
+    if outcome.reason is Reason.RESUMES_WRONGLY:
+        return _RESUMES_WRONGLY
     target = target or Target(name="", filesystem=outcome.filesystem)
     local_rules = partial(_local_cause, events=events, target=target, others=others, roles=roles)
     if not target.mount:

@@ -25,7 +25,7 @@ from durabench.records.errors import UntestableError
 from durabench.records.verdicts import Reason, Verdict
 from durabench.subjects.judge import CrashState
 from durabench.subjects.judgement import without_path
-from durabench.subjects.program import Program
+from durabench.subjects.subject import WholeProgram
 from durabench.system.scratch.folders import remove_tree
 from durabench.system.syscalls.selection import EVERYTHING
 
@@ -38,7 +38,7 @@ _REHEARSALS_TO_RETRY = 3
 _MISSED = "The program ended without making the call that was to fail."
 
 
-def every_error_of_program(program: Program, scratch: Path, seed: int) -> Recording:
+def every_error_of_program(program: WholeProgram, scratch: Path, seed: int) -> Recording:
     runner, began_s = ProgramRunner(program, scratch), time.monotonic()
     rehearsal = runner.rehearse(Attempt.run_to_end, EVERYTHING)
     calls, unreachable = rehearsal.passed, unreachable_states(rehearsal, runner.on_fuse)

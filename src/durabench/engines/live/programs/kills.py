@@ -25,7 +25,7 @@ from durabench.engines.live.short_writes import cut_short
 from durabench.engines.live.states import state_of, undisturbed_state
 from durabench.records.sizes import KIB
 from durabench.subjects.judge import CrashState
-from durabench.subjects.program import Program
+from durabench.subjects.subject import WholeProgram
 from durabench.system.syscalls.selection import CHANGES, Selection
 
 _BOUND = (
@@ -39,7 +39,7 @@ _LEAST_TORN_BYTES = 8 * KIB
 _MISSED = "The program ended without making the write in which it was to be killed."
 
 
-def every_kill_of_program(program: Program, scratch: Path, seed: int) -> Recording:
+def every_kill_of_program(program: WholeProgram, scratch: Path, seed: int) -> Recording:
     runner, listings = ProgramRunner(program, scratch), dict[int, int]()
     rehearse = partial(rehearse_kills, listings=listings)
     rehearsal = runner.rehearse(rehearse, Selection(bypasses=True))

@@ -5,14 +5,14 @@ in a *root* that holds nothing but the directory, and each run gets a new root.
 """
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from durabench.engines.live.attempt import Attempt, Strike, attempt
 from durabench.engines.live.runner import MOST_SNAPSHOT_BYTES, Runner
 from durabench.subjects.directory_copy import listing
-from durabench.subjects.program import Program
+from durabench.subjects.subject import WholeProgram
 from durabench.system.syscalls.calls import FileCall
 from durabench.system.syscalls.selection import Selection
 
@@ -23,24 +23,30 @@ def directory_in(root: Path) -> Path:
     return root / _DIRECTORY_NAME
 
 
-@dataclass(frozen=True)
-class _Rooted(Program):
+class _Rooted:
     """A program that is given the root, and works in the directory inside it."""
+
+    def __init__(self, program: WholeProgram) -> None:
+        self._program = program
+        self.timeout_s = program.timeout_s
+        self.size_bytes, self.room_bytes = program.size_bytes, program.room_bytes
+        self.progress, self.promised = program.progress, program.promised
+        self.judge = program.judge
 
     def prepare(self, directory: Path) -> None:
         directory_in(directory).mkdir()
-        super().prepare(directory_in(directory))
+        self._program.prepare(directory_in(directory))
 
     def run(self, directory: Path, output: int) -> None:
-        super().run(directory_in(directory), output)
+        self._program.run(directory_in(directory), output)
 
 
 class ProgramRunner(Runner):
     """During a run, ``Attempt.directory`` is the root. Afterwards it is the directory to be judged."""
 
-    def __init__(self, program: Program, scratch: Path) -> None:
+    def __init__(self, program: WholeProgram, scratch: Path) -> None:
         super().__init__(program, scratch)
-        self._rooted = _Rooted(**vars(program))
+        self._program = program
         #: The directory of the last run. Every run has the same.
         self.directory = scratch
 
@@ -61,7 +67,7 @@ class ProgramRunner(Runner):
             strike(run)
 
         # Following a script's lines slows it, and only an explained run has a use for them.
-        program = self._rooted if explained else replace(self._rooted, line_variables={})
+        program = _Rooted(self._program if explained else self._program.without_lines())
         run = attempt(
             program, self.scratch, named_from_directory, selection=selection, explained=explained
         )
