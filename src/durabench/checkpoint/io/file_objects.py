@@ -21,6 +21,7 @@ from durabench.phases import Phase, timed
 
 #: These never keep the memory that they are given, so they need no copy of it.
 _BUILT_IN_WRITERS = (io.BytesIO, io.FileIO, io.BufferedWriter, io.BufferedRandom)
+_WRITE_ONLY = ("wb", "ab", "xb")
 
 
 def name_of(file: object) -> str:
@@ -185,7 +186,7 @@ def reading(file: Any) -> Iterator[Any]:
     That is the object itself if it is an ordinary open file at its start, and otherwise a window.
     """
     check(file, "read", "rb")
-    if isinstance(file, io.IOBase) and (file.closed or getattr(file, "mode", "") in ("wb", "ab")):
+    if isinstance(file, io.IOBase) and (file.closed or getattr(file, "mode", "") in _WRITE_ONLY):
         raise ValueError(f"{name_of(file)} is not open for reading. Open it with the mode 'rb'.")
     if not _can_seek(file):
         file = _in_memory(file)
