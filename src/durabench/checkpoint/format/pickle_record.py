@@ -28,7 +28,6 @@ INDEX_NAME = ".array_index"
 #: The index is pairs of numbers: the pickle's size and CRC, and then each array's offset and size.
 _PAIR = struct.Struct("<2Q")
 _INSTRUCTION = struct.Struct("<cQ")
-_REFERENCE = struct.Struct("<cic")
 #: A background save copies this much at a time, with the GIL held.
 _PACED_BYTES = 8 << 20
 
@@ -91,7 +90,7 @@ class PickleToWrite:
 
 @dataclass(frozen=True)
 class LoadedPickle:
-    """A pickle in which the persistent ID ``n`` stands for ``elements[n]``."""
+    """A pickle in which the persistent ID ``("storage", n)`` stands for ``elements[n]``."""
 
     code: bytes
     elements: Sequence[bytes] = field(default=(), repr=False)
@@ -119,8 +118,14 @@ def read(extractor: Extractor) -> LoadedPickle:
     for number, (part, data) in enumerate(zip(parts, elements, strict=False)):
         if not part.endswith(_INSTRUCTION.pack(pickle.BINBYTES8, len(data))):
             raise extractor.damage(f"its record {INDEX_NAME} does not match its pickle")
-        part[-_INSTRUCTION.size :] = _REFERENCE.pack(pickle.BININT, number, pickle.BINPERSID)
+        part[-_INSTRUCTION.size :] = _reference(number)
     return LoadedPickle(b"".join(parts), elements)
+
+
+def _reference(number: int) -> bytes:
+    # With weights_only, torch 2.6 takes no persistent ID but a tuple that starts with this word.
+    word = pickle.BINUNICODE + struct.pack("<I", len(b"storage")) + b"storage"
+    return word + pickle.BININT + struct.pack("<i", number) + pickle.TUPLE2 + pickle.BINPERSID
 
 
 def _spans(extractor: Extractor) -> list[tuple[int, int]]:

@@ -56,9 +56,10 @@ def unpickle(pickled: LoadedPickle, supply: Supplier, options: LoadOptions) -> A
     sizes_bytes: list[tuple[UntypedStorage, int]] = []
     elements = list(pickled.elements)
 
-    def persistent_load(reference: tuple[str, Any, str, str, int] | int) -> TypedStorage | bytes:
-        if isinstance(reference, int):
-            return elements[reference]
+    def persistent_load(reference: tuple[Any, ...]) -> TypedStorage | bytes:
+        match reference:
+            case (_, int(number)):
+                return elements[number]
         _, kind, key, location, count = reference
         dtype = torch.uint8 if kind is UntypedStorage else kind.dtype
         if (key, dtype) not in supplied:
