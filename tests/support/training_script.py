@@ -55,6 +55,10 @@ if "wipes" in ways:
 if "monitor" in ways:
     threading.Thread(target=poll, daemon=True).start()
 
+if "warms-up" in ways:
+    model(torch.ones(4)).backward()
+    optimizer.step()
+
 step, saver = 0, None
 found = sorted(folder.glob("step-*.pt" if "in-place" not in ways else "last.pt"))
 for path in [] if "never-loads" in ways else found[:1] if "oldest" in ways else found[-1:]:

@@ -46,10 +46,6 @@ def planned_training(request: Request, asked: ScriptRequest) -> Iterator[Plan]:
     given_s = request.chosen_timeout_s()
     limit_s = given_s or DEFAULT_TIMEOUT_S
     with program_setting("train", request, _DEFAULT_FAULTS) as setting:
-        # torch fixes this path when it is imported, and would otherwise choose one that is barred.
-        kernels = setting.workspace / "kernels"
-        kernels.mkdir()
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(kernels)
         script = TrainingScript(
             asked.script.resolve(),
             tuple(asked.arguments),
@@ -57,7 +53,7 @@ def planned_training(request: Request, asked: ScriptRequest) -> Iterator[Plan]:
             limit_s,
             limit_was_given=given_s is not None,
             prepare=Program(asked.setup, "", "", setting.workspace, limit_s).prepare,
-            writable=None if writable is None else (*writable, kernels),
+            writable=writable,
             checkpoints=asked.checkpoints,
             cold=asked.cold,
             line_variables=setting.line_variables,

@@ -52,6 +52,8 @@ class Launch:
     directory: Path
     #: An empty folder for the log, the ending and the script's temporary files.
     own_folder: Path
+    #: A folder that lasts from run to run, for the kernels that ``torch.compile`` makes.
+    kernels: Path
     #: Where else the script may write. ``None`` sets no limit.
     writable: tuple[Path, ...] | None
     #: The descriptor for acknowledgements. With none, steps are only counted.
@@ -103,13 +105,15 @@ class Launch:
         (self.own_folder / _TEMPORARY).mkdir()
         os.environ.update(TMPDIR=str(self.own_folder / _TEMPORARY), PWD=str(self.directory))
         os.environ.update(_absolute_python_path())
+        self.kernels.mkdir(exist_ok=True)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.kernels)
         tempfile.tempdir = None
         sys.path[:] = [str(self.script.parent), *map(os.path.abspath, sys.path[1:])]
         sys.argv = [str(self.script), *(self._filled_in(word) for word in self.arguments)]
         sys.dont_write_bytecode = True
         os.chdir(self.directory)
         if self.writable is not None:
-            confine_writes([self.directory, self.own_folder, *self.writable])
+            confine_writes([self.directory, self.own_folder, self.kernels, *self.writable])
 
     def _filled_in(self, word: str) -> str:
         return word.replace("{dir}", str(self.directory))

@@ -17,6 +17,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,11 +64,24 @@ class _SeenFile(NamedTuple):
 class Findings:
     """What the probe knows when the script has ended."""
 
-    steps: int = 0
+    #: A digest of the weights after each step.
+    trail: list[int] = field(default_factory=list)
     #: The steps whose checkpoints were finished while the script still had steps to make.
     saved_on_the_way: list[int] = field(default_factory=list)
     #: The files of the newest checkpoint, and any that were written after it.
     last_checkpoint: Files = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return len(self.trail)
+
+    def resumed_step(self, rerun: "Findings") -> int:
+        """Return the step of this run from which another run went on, or 0 if it did them all again."""
+        if rerun.steps >= self.steps:
+            return 0
+        # Some scripts make a few steps at every start, as to warm up, and only then load.
+        alike = (ours == theirs for ours, theirs in zip(self.trail, rerun.trail, strict=False))
+        return self.steps - rerun.steps + sum(takewhile(bool, alike))
 
 
 def _digests(tensors: Iterable[object]) -> frozenset[int]:
@@ -81,13 +95,26 @@ class StepCounter:
 
     def __init__(self) -> None:
         self.findings = Findings()
-        register_optimizer_step_post_hook(self._after_step)
+        #: The weights that the last step changed, and their digests right after it.
+        self._trained: list[torch.Tensor] = []
+        self._weights = frozenset[int]()
+        register_optimizer_step_post_hook(self._after_any_step)
 
     def finish(self) -> None:
         """Call this once the script has ended with no error."""
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self.findings.steps += 1
+    def _after_any_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        groups = optimizer.param_groups
+        trained = [w for group in groups for w in group["params"] if w.grad is not None]
+        # torch.distributed.checkpoint makes an empty step, to give the optimizer a state to load into.
+        if all(group.get("lr") == 0 for group in groups) and not any(w.grad.any() for w in trained):
+            return
+        self._trained, self._weights = trained, _digests(trained)
+        self.findings.trail.append(hash(self._weights))
+        self._after_step(optimizer)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        pass
 
 
 class Probe(StepCounter):
@@ -97,40 +124,34 @@ class Probe(StepCounter):
         super().__init__()
         self._directory, self._pattern, self._output = directory, pattern, output
         self._stops, self._pid = stops, os.getpid()
-        self._background, self._was_busy = Background(), False
+        self._background, self._was_busy = Background(directory), False
         self._marks: list[_Mark] = []
+        self._marked: set[tuple[frozenset[int], frozenset[int]]] = set()
         self._files: dict[str, _SeenFile] = {}
         self._saved_step = 0
         #: The digests of each optimizer's state after its last step.
         self._states: dict[int, frozenset[int]] = {}
-        #: The weights that the last step changed.
-        self._trained: list[torch.Tensor] = []
         register_optimizer_step_pre_hook(self._before_step)
 
     def finish(self) -> None:
         # A daemon thread would die with the script, so it gets no time to finish a save.
-        idle = self._background.is_idle()
-        newest = self._read(self._versions())
-        if idle:
+        self._background.wait_for_processes()
+        if newest := self._read(self._versions()):
             self._acknowledge(newest)
-        if newest:
             self.findings.last_checkpoint = self._files_since(newest)
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        super()._after_step(optimizer)
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        self._trained = [weight for weight in weights if weight.grad is not None]
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
         held = (each.values() for each in optimizer.state.values() if isinstance(each, dict))
         state = _digests(value for values in held for value in values if getattr(value, "ndim", 0))
         changed = state - self._states.get(id(optimizer), frozenset())
         self._states[id(optimizer)] = state
-        self._mark(changed)
+        self._mark(self._weights, changed)
 
-    def _mark(self, state: frozenset[int]) -> None:
-        """Note the present weights. Of steps that leave the same, a checkpoint counts as the first's."""
-        mark = _Mark(self.findings.steps, _digests(self._trained), state)
-        if mark.weights and not any(mark[1:] == earlier[1:] for earlier in self._marks):
-            self._marks.append(mark)
+    def _mark(self, weights: frozenset[int], state: frozenset[int]) -> None:
+        """Of steps that leave the same values, a checkpoint counts as the first's."""
+        if weights and (weights, state) not in self._marked:
+            self._marked.add((weights, state))
+            self._marks.append(_Mark(self.findings.steps, weights, state))
 
     def _before_step(self, *_: object) -> None:
         if os.getpid() != self._pid:
@@ -164,7 +185,7 @@ class Probe(StepCounter):
             self._files[name] = file
         if self._marks and self._marks[-1].step == self.findings.steps:
             # The script may have changed the weights since the step, as by clipping them.
-            self._mark(self._marks[-1].state)
+            self._mark(_digests(self._trained), self._marks[-1].state)
         held = {digest for file in self._files.values() for digest in file.values.values()}
         return next((mark for mark in reversed(self._marks) if mark.is_in(held)), None)
 

@@ -102,7 +102,7 @@ def _start_afresh(script: TrainingScript, directory: Path) -> None:
 def _from_the_start(script: TrainingScript, directory: Path) -> Ending:
     _start_afresh(script, directory)
     with open(os.devnull, "wb") as output:
-        ending, error = script.ended(directory, output.fileno())
+        ending, error = replace(script, rehearsed_run_s=0).ended(directory, output.fileno())
     if error:
         raise _explained(error, script)
     if not ending:

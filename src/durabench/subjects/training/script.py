@@ -35,7 +35,7 @@ _PATIENCE, _LEAST_LIMIT_S = 20, 30.0
 class _Rerun:
     """What came of running the script again on a crash state."""
 
-    steps: int
+    findings: Findings
     failure: str = ""
     difference: str = ""
 
@@ -132,6 +132,7 @@ class TrainingScript:
             self.arguments,
             directory,
             own_folder,
+            self.workspace / "kernels",
             self.writable,
             output,
             self.checkpoints,
@@ -160,27 +161,27 @@ class TrainingScript:
 
     def _rerun(self, directory: Path) -> _Rerun:
         ending, error = self.ended(directory)
-        steps = ending.findings.steps if ending else 0
+        findings = ending.findings if ending else Findings()
         if error:
             place = Workplace(directory, self.size_bytes, self.room_bytes)
             place.check("the script", error, lambda: bool(self.ended(directory)[1]))
-            return _Rerun(steps, failure=str(error))
+            return _Rerun(findings, failure=str(error))
         expected = self.reference.last_checkpoint if self.deterministic else {}
-        return _Rerun(steps, difference=difference(expected, directory, self.checkpoints))
+        return _Rerun(findings, difference=difference(expected, directory, self.checkpoints))
 
     def _verdict_on(self, rerun: _Rerun, saved: int) -> Judgement:
         acked = saved or None
         if rerun.failure:
-            verdict = Verdict.LOST if saved and not rerun.steps else Verdict.STUCK
+            verdict = Verdict.LOST if saved and not rerun.findings.steps else Verdict.STUCK
             return Judgement(verdict, acked, detail=f"run again, the script {rerun.failure}")
-        resumed = max(self.reference.steps - rerun.steps, 0)
+        resumed = self.reference.resumed_step(rerun.findings)
         start = f"from step {resumed}" if resumed else "from nothing"
         if resumed < saved:
             verdict = Verdict.ROLLED_BACK if resumed else Verdict.LOST
             detail = f"run again, the script silently started {start}, and lost {saved - resumed} "
             return Judgement(verdict, acked, resumed or None, f"{detail}of its saved steps")
         if rerun.difference:
-            detail = f"run again {start}, it did not end as a run with no crash does: "
+            detail = f"run again {start}, it ended unlike a run with no crash: "
             return Judgement(Verdict.CORRUPT, acked, resumed or None, detail + rerun.difference)
         reason = None if self.deterministic else Reason.NOT_DETERMINISTIC
         return Judgement(Verdict.INTACT, acked, resumed or None, reason=reason)
@@ -198,7 +199,7 @@ def _digest_of_tree(directory: Path) -> int:
             content = os.readlink(path)
         elif path.is_file():
             with path.open("rb") as file:
-                content = hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+                content = hashlib.file_digest(file, xxhash.xxh3_128).digest()
         entry = (path.relative_to(directory), status.st_mode, ranks[status.st_mtime_ns], content)
         digest.update(repr(entry).encode())
     return digest.intdigest()

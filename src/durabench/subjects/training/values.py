@@ -21,7 +21,7 @@ from durabench.banks.real.distributed import DATA_SUFFIX, is_metadata, read_dist
 from durabench.banks.real.files import is_foreign, read_file
 from durabench.banks.real.naming import named_plain_values
 from durabench.banks.real.pickled import PickledTensors
-from durabench.banks.real.problems import listed, reading
+from durabench.banks.real.problems import reading
 from durabench.banks.real.stored import Contents
 from durabench.records.errors import BadInputError
 
@@ -127,4 +127,6 @@ def _in_words(name: str, expected: Values, found: Files) -> str:
         return f"{name} cannot be read"
     names = dict.fromkeys([*expected, *values])
     differing = [each for each in names if expected.get(each) != values.get(each)]
-    return f"{len(differing)} of the {len(names)} values in {name} differ ({listed(differing)})"
+    # The first is often a weight, and the last a random state, which may be what changed the weight.
+    examples = " and ".join(dict.fromkeys([differing[0], differing[-1]]))
+    return f"{name} differs in {len(differing)} of its {len(names)} values, such as {examples}"
