@@ -198,8 +198,18 @@ def test_weights_only_needs_the_same_classes_as_with_torch(tmp_path):
         # Torch's own restricted unpickler reads no raw bytes, so it needs the way out.
         with pytest.raises(pickle.UnpicklingError):
             torch.load(path)
-        durabench.save(array, path, pickle_protocol=2)
+    durabench.save(array, path, pickle_protocol=2)
+    with safe_globals(ALLOWED):
         assert np.array_equal(torch.load(path), array)
+
+
+def test_a_program_that_allows_arrays_still_loads_its_files_with_torch(tmp_path):
+    array = random_array()
+    with safe_globals(ALLOWED), durabench.BackgroundSaver() as saver:
+        durabench.save(array, tmp_path / "a.pt")
+        saver.save(array, tmp_path / "b.pt").result()
+        for name in ("a.pt", "b.pt"):
+            assert np.array_equal(torch.load(tmp_path / name, weights_only=True), array)
 
 
 def test_into_does_not_unpickle_the_same_memory_twice(tmp_path):

@@ -40,6 +40,9 @@ class BackgroundSaver:
     raises it, once.
     """
 
+    #: As ``pickle_protocol`` is for ``durabench.save``.
+    _pickle_protocol: int | None = None
+
     def __init__(self, max_in_flight: int = 1) -> None:
         if max_in_flight < 1:
             raise ValueError(f"max_in_flight must be at least 1, not {max_in_flight}.")
@@ -55,7 +58,7 @@ class BackgroundSaver:
             buffer = self._take_buffer()
         try:
             with timed(phases_s, Phase.SNAPSHOT), collector_paused():
-                captured, contents = capture(obj)
+                captured, contents = capture(obj, protocol=self._pickle_protocol)
                 buffer.take(captured, contents)
             save = _QueuedSave(
                 buffer, partial(_write, captured, buffer, GilPacer(), output, phases_s)

@@ -12,6 +12,7 @@ from typing import Any
 import ignite.distributed as idist
 from ignite import handlers
 
+from durabench.checkpoint.format.tensor_pickles import PROTOCOL
 from durabench.checkpoint.writer import save
 from durabench.integrations.common import guards, wholeness
 from durabench.integrations.common.parents import make_durable_parent
@@ -50,7 +51,8 @@ class DiskSaver(handlers.DiskSaver):
             names.discard(filename)
         path = self.dirname / filename
         make_durable_parent(path)
-        save(checkpoint, path, **self.kwargs)
+        # With the protocol named, arrays are pickled as torch would, so that weights_only reads them.
+        save(checkpoint, path, **{"pickle_protocol": PROTOCOL, **self.kwargs})
         while replaced:
             (self.dirname / replaced.pop()).unlink(missing_ok=True)
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
-from torch.serialization import location_tag
+from torch.serialization import get_safe_globals, location_tag
 
 from durabench.checkpoint.format import array_pickles
 from durabench.checkpoint.format.array_pickles import Elements
@@ -104,7 +104,10 @@ def capture(
     outline, storages = io.BytesIO(), _StorageKeys()
     tensors, arrays, memo_used = list[Tensor](), list[Elements](), 0
     if pickle_module is pickle and protocol in (None, PROTOCOL):
-        kind = _ArrayMarkingPickler if protocol is None else _MarkingPickler
+        # A program that has made arrays a safe global may load its files with torch's restricted
+        # unpickler, which reads arrays only in their slow form.
+        as_torch = protocol == PROTOCOL or np.ndarray in get_safe_globals()
+        kind = _MarkingPickler if as_torch else _ArrayMarkingPickler
         pickler = kind(outline, tensors, arrays, storages)
         pickler.dump(obj)
         memo_used = len(pickler.memo.copy())

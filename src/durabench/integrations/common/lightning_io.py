@@ -14,6 +14,7 @@ from typing import Any
 
 from durabench.checkpoint.background import BackgroundSaver
 from durabench.checkpoint.files import NOT_OFFERED, StrPath
+from durabench.checkpoint.format.tensor_pickles import PROTOCOL
 from durabench.checkpoint.io import staging, trees
 from durabench.checkpoint.io.directories import flush_names
 from durabench.checkpoint.publishing import publish
@@ -23,6 +24,16 @@ from durabench.integrations.common.parents import make_durable_parent
 
 #: A step's own file and ``last.ckpt`` are asked for one after the other, and neither should wait.
 _SAVES_IN_FLIGHT = 2
+
+
+# With the protocol named, arrays are pickled as torch would, so that ``weights_only`` reads them.
+_save = partial(save, pickle_protocol=PROTOCOL)
+
+
+class _BackgroundSaver(BackgroundSaver):
+    """Pickles as ``_save`` does."""
+
+    _pickle_protocol = PROTOCOL
 
 
 class DurableCheckpointIO:
@@ -42,7 +53,7 @@ class DurableCheckpointIO:
     def start(self) -> None:
         """Begin a run. Outside one, nothing would wait for a save, so it then blocks."""
         if self._background and not self._saver:
-            self._saver = BackgroundSaver(_SAVES_IN_FLIGHT)
+            self._saver = _BackgroundSaver(_SAVES_IN_FLIGHT)
             self._follower = ThreadPoolExecutor(max_workers=1)
 
     def save_checkpoint(self, checkpoint: Any, path: StrPath, storage_options: Any = None) -> None:
@@ -55,12 +66,12 @@ class DurableCheckpointIO:
         if file.is_symlink():
             # The link was last.ckpt. To write through it would overwrite an older step's file.
             self._wait()
-            _replace_link(file, partial(save, checkpoint))
+            _replace_link(file, partial(_save, checkpoint))
         elif self._saver:
             self._saves = [other for other in self._saves if not _succeeded(other)]
             self._saves.append(self._saver.save(checkpoint, file))
         else:
-            save(checkpoint, file)
+            _save(checkpoint, file)
 
     def link_checkpoint(self, target: StrPath, link: StrPath) -> None:
         self._after_saves(partial(_link, guards.local_path(target), guards.local_path(link)))
