@@ -104,7 +104,7 @@ class Accelerator(accelerate.Accelerator):
         # A folder with no manifest may be one that its user put together, and is theirs to judge.
         if wholeness.listed_files(folder) is not None:
             _check(folder)
-        return os.path.expanduser(asked)
+        return str(os.path.expanduser(asked))
 
 
 def _check(folder: Path) -> None:

@@ -36,6 +36,7 @@ class DurableCheckpointing(_Stock):
     #: ``lightning.pytorch`` or ``pytorch_lightning``.
     _package: ClassVar[ModuleType]
     _to_remove: tuple[str, ...] = ()
+    last_model_path: str
     _asked_for_last = False
     _loaded_states: dict[str, Any] | None = None
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fnmatch import filter as matching
 from pathlib import Path
+from typing import Any
 
 from durabench.checkpoint.errors import DamagedCheckpointError, NotACheckpointError
 from durabench.checkpoint.format import kinds, zip_metadata
@@ -37,7 +38,7 @@ def listed_files(folder: Path) -> list[str] | None:
     return list(manifest["files"])
 
 
-def read_json(path: Path) -> dict[str, list[str]]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
