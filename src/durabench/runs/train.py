@@ -42,6 +42,10 @@ class ScriptRequest:
 def planned_training(request: Request, asked: ScriptRequest) -> Iterator[Plan]:
     """Rehearse the script with no fault, and yield a plan that holds until the block ends."""
     _check_script(asked.script)
+    if asked.checkpoints.startswith(("/", "{dir}")) or asked.checkpoints in (".", "./"):
+        raise BadInputError(
+            "--checkpoints takes names inside the script's folder, such as 'run/step-*'."
+        )
     writable = _writable(asked.writable)
     given_s = request.chosen_timeout_s()
     limit_s = given_s or DEFAULT_TIMEOUT_S

@@ -143,7 +143,8 @@ def _check_saves(findings: Findings, pattern: str) -> None:
         raise UntestableError(
             f"The script left no checkpoint {which}in its scratch folder: no file there holds the "
             "weights and the optimizer's state of any step.",
-            f"{_SAVE_INSIDE} It must use torch.save, safetensors or torch.distributed.checkpoint.",
+            f"{_SAVE_INSIDE} It must use torch.save, safetensors or torch.distributed.checkpoint. "
+            "If its folder has a hidden or temporary name, give that name with --checkpoints.",
         )
     if not findings.saved_on_the_way:
         raise UntestableError(

@@ -43,19 +43,19 @@ def digest_of(array: NDArray[Any]) -> int:
 
 
 def candidates_in(directory: Path, pattern: str = "") -> Iterator[str]:
-    """Yield the files that may belong to a checkpoint: all but temporary ones, or else those named.
+    """Yield the files that may belong to a checkpoint, and that fit the pattern if there is one.
 
-    A file fits ``pattern`` if it does itself, or if one of the folders above it does.
+    A file fits if it does itself, or if a folder above it does. A hidden or temporary name is left out
+    unless the pattern spells it out.
     """
+    spelt_out = PurePath(pattern).parts
     for parent, _, names in os.walk(directory):
         for name in names:
             path = PurePath(parent, name).relative_to(directory)
-            if pattern:
-                wanted = any(part.match(pattern) for part in (path, *path.parents))
-            else:
-                parts = path.parent.parts if is_metadata(Path(name)) else path.parts
-                wanted = not any(map(_TEMPORARY.search, parts))
-            if wanted:
+            parts = path.parent.parts if is_metadata(Path(name)) else path.parts
+            if any(_TEMPORARY.search(part) for part in parts if part not in spelt_out):
+                continue
+            if not pattern or any(each.match(pattern) for each in (path, *path.parents)):
                 yield str(path)
 
 
