@@ -25,7 +25,7 @@ class Ignite:
     def __init__(
         self, directory: Path, layout: Layout, n_saved: int, include_self: bool, fallback: bool
     ) -> None:
-        from ignite.engine import Engine, Events
+        from ignite.engine import Engine
         from ignite.handlers import Checkpoint
 
         self._directory = directory
@@ -35,7 +35,6 @@ class Ignite:
         objects = {"trainer": self._engine, "model": job.model, "optimizer": job.optimizer}
         saver = import_module(self.module).DiskSaver(directory, require_empty=False)
         self._handler = Checkpoint(objects, saver, n_saved=n_saved, include_self=include_self)
-        self._engine.add_event_handler(Events.EPOCH_COMPLETED, self._handler)
         self._to_load: dict[str, Any] = dict(objects)
         if include_self:
             self._to_load["checkpointer"] = self._handler
@@ -43,6 +42,9 @@ class Ignite:
     def save(self, state: State, step: int) -> None:
         with self._job.holding(state):
             self._engine.run([None], max_epochs=self._engine.state.epoch + 1)
+            # An engine whose handler has raised an error does nothing in its next run. So the
+            # handler is called here, and a job can go on after a failed save.
+            self._handler(self._engine)
 
     def load(self) -> State | None:
         # The library has no way to find the newest file.
