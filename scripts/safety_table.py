@@ -17,9 +17,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
-import fix_costs
+import fix_rows
 
 from durabench.cli import app
 from durabench.records.cells import CellResult, Level, SearchResult
@@ -59,41 +60,38 @@ class Column:
     fault: Fault
     #: The flags of each search. A cell gets the next one only while it shows no total loss.
     searches: tuple[str, ...]
-    #: The flags of the searches for a fix. They set no limit, since a pass needs its whole bound.
-    whole_searches: tuple[str, ...]
 
 
 def power_cut(title: str, flag: str) -> Column:
     searches = (f"{flag} --max-states=15", f"{flag} --max-states=60 --seed=1")
-    return Column(f"Power cut, {title}", Fault.POWER_CUT, searches, (flag,))
+    return Column(f"Power cut, {title}", Fault.POWER_CUT, searches)
 
 
 COLUMNS = {
     # By default, the model tries a kill at every call, except in the middle of a series of writes.
-    "kill": Column("Kill", Fault.KILL, ("--engine=live --max-states=12", "--engine=model"), ("",)),
+    "kill": Column("Kill", Fault.KILL, ("--engine=live --max-states=12", "--engine=model")),
     # No library plans this many errors, so the second search tries them all.
-    "io-error": Column(
-        "I/O error", Fault.IO_ERROR, ("--max-states=12", "--max-states=1000"), ("",)
-    ),
+    "io-error": Column("I/O error", Fault.IO_ERROR, ("--max-states=12", "--max-states=1000")),
     "ext4": power_cut("ext4", "--fs=ext4"),
     "xfs": power_cut("XFS", "--fs=xfs"),
     "btrfs": power_cut("btrfs", "--fs=btrfs"),
     "model": power_cut("model", "--engine=model"),
 }
-TIME = "time"
-TITLES = {key: column.title for key, column in COLUMNS.items()} | {TIME: "Save time ÷ stock"}
+TITLES = {key: column.title for key, column in COLUMNS.items()} | {
+    fix_rows.TIME: "Save time ÷ stock"
+}
 
 #: A strategy's name, and a key of ``TITLES``.
 Place = tuple[str, str]
 Cells = dict[Place, CellResult]
 
 
-def is_fix(strategy: str) -> bool:
-    return strategy.endswith(fix_costs.SUFFIX)
+def is_fix(place: Place) -> bool:
+    return place[0].endswith(fix_rows.SUFFIX)
 
 
 def has_cell(place: Place) -> bool:
-    return place[1] != TIME or is_fix(place[0])
+    return place[1] in COLUMNS or is_fix(place)
 
 
 def stage_elsewhere(directory: Path) -> None:
@@ -160,9 +158,7 @@ def measure(place: Place, options: argparse.Namespace) -> None:
     partial = folder_of(place, options.out, finished=False)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    for number, flags in enumerate(
-        column.whole_searches if is_fix(strategy) else column.searches, 1
-    ):
+    for number, flags in enumerate(column.searches, 1):
         result = partial.absolute() / f"{number}.jsonl"
         status = durabench(
             *("crash", f"--strategy={strategy}", f"--fault={column.fault}"),
@@ -237,8 +233,6 @@ def entry(cell: CellResult) -> str:
     # Each search of an engine starts again from the likeliest states, so their counts cannot be added.
     widest = max(cell.searches, key=lambda search: search.tried)
     count = f"({widest.tried} of {widest.total})"
-    if is_fix(cell.row.strategy) and cell.level is Level.SAFE:
-        return f"**{cell.verdict}** ({sum(search.tried for search in cell.searches)})"
     otherwise = verdict_apart_from_close(cell)
     if cell.verdict.unsafe and otherwise is not cell.verdict:
         return f"{cell.verdict} if `close` fails, else {otherwise} {count}"
@@ -422,8 +416,7 @@ def parse_options() -> argparse.Namespace:
 def main() -> int:
     options = parse_options()
     strategies, columns = options.rows or STRATEGIES, options.columns or list(TITLES)
-    places = [(name, column) for name in strategies for column in columns]
-    places = list(filter(has_cell, places))
+    places = list(filter(has_cell, product(strategies, columns)))
     # These are imported once here, so that no fork has to import them again.
     for module in ("cli.running", "report.render.terminal", "runs.planning"):
         importlib.import_module(f"durabench.{module}")
@@ -433,12 +426,11 @@ def main() -> int:
             # A page that cannot take these cells is refused before the time goes into them.
             entries_to_keep(options.page, places, options.size)
         stage_elsewhere(options.dir)
-        cells = measured_cells([place for place in places if place[1] != TIME], options)
+        cells = measured_cells([place for place in places if not is_fix(place)], options)
         entries = {place: entry(cell) for place, cell in cells.items()}
-        # The timings come last and one at a time, so that no search disturbs them.
-        for name, column in places:
-            if column == TIME:
-                entries[name, column] = fix_costs.cost(name, options.dir, options.out)
+        # These go one at a time, since each of their searches uses every core, and a timing needs quiet.
+        for place in filter(is_fix, places):
+            entries[place] = fix_rows.entry(*place, options.size, options.dir, options.out)
         if options.update:
             update_page(options.page, entries, options.size)
     except BadInputError as error:
@@ -452,7 +444,7 @@ def main() -> int:
     if not options.rows:
         (options.out / "table.md").write_text("\n".join(lines), encoding="utf-8")
         print(f"Written to {options.out / 'table.md'}")
-    if any(not cell.verdict.tested for cell in cells.values()):
+    if fix_rows.UNKNOWN in entries.values() or any(not c.verdict.tested for c in cells.values()):
         return Level.UNKNOWN.exit_status
     return replay(cells[places[0]]) if len(places) == len(cells) == 1 else 0
 

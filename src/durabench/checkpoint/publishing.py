@@ -57,6 +57,7 @@ class Publication:
             self._mount = _checked_mount(self._directory)
             self._staging = staging.StagingFolder(self._directory)
         self.staged = self._staging.path / self.final.name
+        self._published = False
 
     def commit(self, keeps: Callable[[str], bool] = lambda name: False) -> None:
         """Flush what was staged, and put it in place.
@@ -80,9 +81,10 @@ class Publication:
             except OSError as error:
                 error.add_note("The new version is in place, but its name could not be flushed.")
                 raise
+        self._published = True
 
     def close(self) -> None:
-        self._staging.discard()
+        self._staging.discard(published=self._published)
 
     def _check_staged(self) -> None:
         self._staging.confirm()

@@ -33,7 +33,8 @@ class StagingFolder:
         try:
             # Until it is published, a file may lack the permissions of the one that it replaces.
             self.path.mkdir(mode=0o700)
-            new_files.write(self.path / CLAIM)
+            # After a crash the claim means nothing, so it needs no flush.
+            (self.path / CLAIM).write_bytes(new_files.FILLER)
         except BaseException:
             self.discard()
             raise
@@ -47,10 +48,10 @@ class StagingFolder:
                 str(self.path),
             )
 
-    def discard(self) -> None:
+    def discard(self, *, published: bool = False) -> None:
         """Delete what is left, as far as possible. A later ``recover`` deals with the rest."""
         with suppress(OSError):
-            _delete(self.path)
+            (trees.delete if published else _delete)(self.path)
         _in_use.pop(self.path.name, None)
 
 

@@ -68,10 +68,11 @@ def flush(path: Path, replaced: Path | None = None) -> None:
         with errors_naming(path):
             if replaced:
                 attributes.inherit(descriptor, replaced)
-            if kind == stat.S_IFDIR:
-                flush_names(path)
-            else:
-                flush_file(descriptor)
+            flush_file(descriptor)
+    except OSError as error:
+        # As for ``flush_names``, a network mount may have no flush for a folder.
+        if kind != stat.S_IFDIR or error.errno not in NOT_OFFERED or filesystems.is_local(path):
+            raise
     finally:
         os.close(descriptor)
 
