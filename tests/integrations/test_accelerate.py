@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,6 +72,19 @@ def test_a_named_folder_is_replaced_but_keeps_the_users_own_files(tmp_path):
     (folder / "random_states_0.pkl").unlink()
     assert run(lambda: Job(STOCK).load(folder)) == 3
     assert "lacks random_states_0.pkl" in run(lambda: Job(Accelerator).load(folder))
+
+
+def test_it_saves_into_the_working_directory_with_any_file_from_a_hook(tmp_path):
+    def save_here():
+        os.chdir(tmp_path)
+        job = Job(Accelerator)
+        job.accelerator.register_save_state_pre_hook(
+            lambda models, weights, folder: Path(folder, "index.bin").write_bytes(bytes(8))
+        )
+        job.save(1, 2, folder=".")
+        return job.load("."), os.getcwd()
+
+    assert run(save_here) == (2, str(tmp_path))
 
 
 def test_two_ranks_publish_one_folder_and_a_call_by_one_alone_is_an_error(tmp_path):

@@ -61,6 +61,15 @@ def test_latest_passes_over_damage_and_keep_counts_only_whole_ones(tmp_path):
     assert names(tmp_path) == ["step-12", "step-9"]
 
 
+def test_keep_deletes_nothing_that_is_not_a_checkpoint(tmp_path):
+    (tmp_path / "1").mkdir()
+    for name in ("1/notes.txt", "2"):
+        (tmp_path / name).write_text("mine")
+    for step in (100, 200):
+        save(step, FileSystemWriter(tmp_path / str(step), keep=1))
+    assert names(tmp_path) == ["1", "2", "200"]
+
+
 def test_what_would_bypass_it_is_refused_and_leaves_nothing(tmp_path):
     def refused(words, writer, **options):
         with pytest.raises((dcp.CheckpointException, NotImplementedError), match=words):

@@ -71,6 +71,15 @@ def test_latest_is_the_highest_number_that_is_whole(tmp_path):
         saver.latest()
 
 
+def test_latest_never_says_that_there_is_none_beside_a_checkpoint(tmp_path):
+    saver = ours.DiskSaver(tmp_path)
+    saver({}, "model_3.pth")
+    assert saver.latest() == saver.latest("model_") == tmp_path / "model_3.pth"
+    saver({}, "best_3_accuracy=0.5.pt")
+    with pytest.raises(ValueError, match="not named by a number"):
+        saver.latest("best_")
+
+
 def test_with_two_ranks_only_the_chosen_one_writes(tmp_path):
     def rank_of(rank):
         jobs.as_under_torchrun(rank)

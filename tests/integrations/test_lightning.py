@@ -18,7 +18,7 @@ importlib.import_module("torch._dynamo")
 STOCK = pl.callbacks.ModelCheckpoint
 
 
-def fit(callbacks, epochs, package=pl, validate=False, data=jobs.batches, **options):
+def fit(callbacks, epochs, package=pl, validate=False, data=jobs.batches, resume="last", **options):
     """Return the step from which the run resumed, and its final weights."""
 
     class Module(package.LightningModule):
@@ -34,7 +34,7 @@ def fit(callbacks, epochs, package=pl, validate=False, data=jobs.batches, **opti
             return self.network(*batch)
 
         def validation_step(self, batch, index):
-            self.log("score", abs(self.current_epoch - 1.1))
+            self.log_dict({"score": abs(self.current_epoch - 1.1), "val/loss": 1.0})
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
@@ -50,7 +50,7 @@ def fit(callbacks, epochs, package=pl, validate=False, data=jobs.batches, **opti
         **options,
     )
     validation = torch.utils.data.DataLoader([0]) if validate else None
-    trainer.fit(module, batches, validation, ckpt_path="last")
+    trainer.fit(module, batches, validation, ckpt_path=resume)
     return module.first_step, jobs.weights(module)
 
 
@@ -135,6 +135,35 @@ def test_a_damaged_last_file_is_passed_over_with_a_warning(tmp_path):
     for path in tmp_path.iterdir():
         jobs.flip_a_tensors_bit(path)
     assert "none can be restored" in train(ModelCheckpoint, 3)[0]
+
+
+def test_the_link_keeps_its_name_when_a_run_resumes_from_it_by_path(tmp_path):
+    def train(epochs, resume):
+        callback = ModelCheckpoint(tmp_path, save_last="link")
+        return run(lambda: fit([callback], epochs, resume=resume)[0])
+
+    last = tmp_path / "last.ckpt"
+    assert [train(1, None), train(2, last), train(3, last)] == [0, 4, 8]
+
+
+def test_without_save_last_the_highest_step_counts_whatever_its_time_or_folder(tmp_path):
+    def train(epochs, **settings):
+        callback = ModelCheckpoint(tmp_path, "{epoch}-{val/loss}", save_top_k=-1, **settings)
+        return run(lambda: fit([callback], epochs, validate=True)[0])
+
+    train(1, save_last=True)
+    train(2)
+    os.utime(next(tmp_path.glob("epoch=1*/*")), (0, 0))
+    assert train(3) == 8
+
+
+def test_a_second_callbacks_best_weights_are_not_resumed_from(tmp_path):
+    def train(epochs):
+        best = ModelCheckpoint(tmp_path / "best", monitor="score", save_weights_only=True)
+        callbacks = [ModelCheckpoint(tmp_path / "last", save_last=True), best]
+        return run(lambda: fit(callbacks, epochs, validate=True)[0])
+
+    assert [train(1), train(2)] == [0, 4]
 
 
 def test_a_file_that_is_not_the_callbacks_is_no_checkpoint_to_resume(tmp_path):

@@ -54,8 +54,15 @@ class Publication:
             make_directories(self._directory)
             #: The folders whose publication a crash had cut short, and that were finished just now.
             self.recovered = staging.recover(self._directory)
-            self._mount = _checked_mount(self._directory)
-            self._staging = staging.StagingFolder(self._directory)
+            try:
+                self._mount = _checked_mount(self._directory)
+                self._staging = staging.StagingFolder(self._directory)
+            except PermissionError as error:
+                error.add_note(
+                    f"The new version is first written beside {self.final}, so that folder's parent "
+                    "must be writable too. Name a folder one level further down."
+                )
+                raise
         self.staged = self._staging.path / self.final.name
         self._published = False
 
@@ -106,7 +113,9 @@ class Publication:
     def _place_folder(self, keeps: Callable[[str], bool]) -> None:
         leftovers = folder_moves.only_in_old(self.staged, self.final)
         doomed = [name for name in leftovers if not keeps(name)]
-        if trees.renames_folders_at_once(self._directory):
+        # A rename would leave this process in a working directory that has been deleted.
+        holds_us = Path(os.path.realpath("/proc/self/cwd")).is_relative_to(self.final)
+        if trees.renames_folders_at_once(self._directory) and not holds_us:
             if not trees.names_in(self.final):
                 os.replace(self.staged, self.final)
                 return

@@ -10,6 +10,7 @@ import dataclasses
 import os
 import pickle
 import re
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -110,9 +111,7 @@ class FileSystemWriter(filesystem.FileSystemWriter):
         try:
             filesystem.FileSystemWriter.finish(self._writing_in(staged), metadata, results)
             _check_data(staged, metadata)
-            self._publication.commit(
-                keeps=lambda name: not name.endswith((_DATA_SUFFIX, _METADATA))
-            )
+            self._publication.commit(keeps=lambda name: not _is_dcp_file(name))
         finally:
             self._close()
         if self._keep:
@@ -128,7 +127,7 @@ class FileSystemWriter(filesystem.FileSystemWriter):
         path = Path(self.path)
         if not (match := _NUMBERED.fullmatch(path.name)):
             raise ValueError(f"With keep, the name must end in a number, and {path.name} does not.")
-        return Series(path.parent, match[1])
+        return Series(path.parent, match[1], is_checkpoint=_has_dcp_files)
 
     def _close(self) -> None:
         if self._publication:
@@ -144,7 +143,16 @@ def latest(directory: StrPath, prefix: str | None = None) -> Path | None:
     """
     folder = guards.local_path(directory)
     staging.recover(folder)
-    return Series(folder, only_prefix(folder) if prefix is None else prefix).newest_whole(_check)
+    prefix = only_prefix(folder) if prefix is None else prefix
+    return Series(folder, prefix, is_checkpoint=_has_dcp_files).newest_whole(_check)
+
+
+def _is_dcp_file(name: str) -> bool:
+    return name.endswith((_DATA_SUFFIX, _METADATA))
+
+
+def _has_dcp_files(path: Path) -> bool:
+    return not stat.S_ISREG(trees.mode_of(path)) and any(map(_is_dcp_file, trees.names_in(path)))
 
 
 def _check(folder: Path) -> None:

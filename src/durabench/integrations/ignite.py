@@ -13,6 +13,7 @@ import ignite.distributed as idist
 from ignite import handlers
 
 from durabench.checkpoint.format.tensor_pickles import PROTOCOL
+from durabench.checkpoint.io import trees
 from durabench.checkpoint.writer import save
 from durabench.integrations.common import guards, wholeness
 from durabench.integrations.common.parents import make_durable_parent
@@ -20,7 +21,8 @@ from durabench.integrations.common.series import Series, only_prefix
 
 __all__ = ["DiskSaver", "ModelCheckpoint"]
 
-_SUFFIX = ".pt"
+#: ignite's own suffix, and those that a ``filename_pattern`` is likely to put in its place.
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin")
 
 
 class DiskSaver(handlers.DiskSaver):
@@ -67,8 +69,17 @@ class DiskSaver(handlers.DiskSaver):
         ``prefix`` is what comes before the number, such as ``"checkpoint_"``. It is needed only if
         the folder holds other ``.pt`` files too.
         """
-        prefix = only_prefix(self.dirname, _SUFFIX) if prefix is None else prefix
-        return Series(self.dirname, prefix, _SUFFIX).newest_whole(wholeness.check_torch_file)
+        names = [name for name in trees.names_in(self.dirname) if name.startswith(prefix or "")]
+        suffix = next(
+            (end for end in _SUFFIXES if any(name.endswith(end) for name in names)), ".pt"
+        )
+        start = only_prefix(self.dirname, suffix) if prefix is None else prefix
+        newest = Series(self.dirname, start, suffix).newest_whole(wholeness.check_torch_file)
+        if prefix and names and not newest:
+            raise ValueError(
+                f"{names[0]} starts with {prefix!r}, but is not named by a number alone."
+            )
+        return newest
 
 
 class ModelCheckpoint(handlers.ModelCheckpoint):

@@ -92,7 +92,7 @@ def _commit(publication: Publication, names: set[str]) -> None:
         )
     # Safetensors and torch both ignore an error from close, which is when NFS reports a full disk.
     for name in names:
-        wholeness.check_by_suffix(staged / name, checksums=False)
+        wholeness.check_by_name(staged / name, checksums=False)
     publication.commit(_written_by_others(publication.final))
 
 

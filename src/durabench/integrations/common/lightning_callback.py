@@ -9,6 +9,7 @@ shuffles and the dropout of its first epochs.
 """
 
 import warnings
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -37,16 +38,13 @@ class DurableCheckpointing(_Stock):
     _package: ClassVar[ModuleType]
     _to_remove: tuple[str, ...] = ()
     last_model_path: str
-    _asked_for_last = False
     _loaded_states: dict[str, Any] | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._refuse_bypasses(trainer)
         super().setup(trainer, pl_module, stage)
         guards.local_path(self.dirpath)
-        if not isinstance(trainer.strategy.checkpoint_io, DurableCheckpointIO):
-            trainer.strategy.checkpoint_io = self._durable(trainer.strategy.checkpoint_io)
-        trainer.strategy.checkpoint_io.start()
+        self._install(trainer.strategy).start()
 
     def _refuse_bypasses(self, trainer: Any) -> None:
         strategy = type(trainer.strategy)
@@ -63,8 +61,10 @@ class DurableCheckpointing(_Stock):
                     "Use durabench's for it too",
                 )
 
-    def _durable(self, io: Any) -> DurableCheckpointIO:
-        plugins = self._package.plugins.io
+    def _install(self, strategy: Any) -> DurableCheckpointIO:
+        io, plugins = strategy.checkpoint_io, self._package.plugins.io
+        if isinstance(io, DurableCheckpointIO):
+            return io
         background = type(io) is plugins.AsyncCheckpointIO
         stock = io.checkpoint_io if background else io
         if type(stock) is not plugins.TorchCheckpointIO:
@@ -72,7 +72,8 @@ class DurableCheckpointing(_Stock):
                 f"the plugin {type(stock).__name__}",
                 "Leave it out, or have it write inside `with durabench.publish(path)`",
             )
-        return DurableCheckpointIO(stock, background)
+        strategy.checkpoint_io = durable = DurableCheckpointIO(stock, background)
+        return durable
 
     def _link_checkpoint(self, trainer: Any, filepath: str, linkpath: str) -> None:
         if trainer.is_global_zero:
@@ -92,17 +93,22 @@ class DurableCheckpointing(_Stock):
             super()._remove_checkpoint(trainer, filepath)
 
     def _find_last_checkpoints(self, trainer: Any) -> set[str]:
-        self._asked_for_last = True
         directory = guards.local_path(getattr(self, _RESOLVE_DIRECTORY)(trainer))
         equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
-        last, steps = (
-            lightning_resume.name_pattern(template, equals, self.FILE_EXTENSION)
-            for template in (
-                self.CHECKPOINT_NAME_LAST,
-                self.filename or self.CHECKPOINT_JOIN_CHAR.join(["{epoch}", "{step}"]),
-            )
-        )
-        if newest := lightning_resume.newest_whole(directory, last, steps):
+
+        def files(template: str) -> list[Path]:
+            return lightning_resume.files_named(directory, template, equals, self.FILE_EXTENSION)
+
+        lasts, others = files(self.CHECKPOINT_NAME_LAST), []
+        # Lightning chooses among the callbacks' answers by time alone. So a callback that keeps the
+        # best files must not offer them while another keeps the last.
+        is_kept = any(getattr(other, "save_last", None) for other in trainer.checkpoint_callbacks)
+        if not self.save_weights_only and (self.save_last or not is_kept):
+            others = files(self.filename or self.CHECKPOINT_JOIN_CHAR.join(["{epoch}", "{step}"]))
+        if not is_kept:
+            # These are left from a run that had save_last on.
+            lasts, others = [], lasts + others
+        if newest := lightning_resume.newest_whole(directory, lasts, others):
             return {str(newest)}
         if self.dirpath is None and trainer.loggers:
             warnings.warn(
@@ -114,6 +120,8 @@ class DurableCheckpointing(_Stock):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(trainer, pl_module, checkpoint)
+        # After a fit in spawned workers, this process has never run ``setup``.
+        self._install(trainer.strategy)
         if _RANDOM_STATES not in checkpoint:
             checkpoint[_RANDOM_STATES] = all_ranks().on_each(random_states.capture)
 
@@ -130,7 +138,8 @@ class DurableCheckpointing(_Stock):
             random_states.restore(self._loaded_states)
         # The first checkpoint is written before the callback has a last.ckpt to record. Lightning
         # would go on with last-v1.ckpt, and leave last.ckpt stale or dangling.
-        if self._asked_for_last and self.save_last and self.best_model_path:
+        resumed_here = trainer.ckpt_path and Path(self.best_model_path).is_relative_to(self.dirpath)
+        if resumed_here and self.save_last:
             self.last_model_path = self.last_model_path or self.format_checkpoint_name(
                 {}, self.CHECKPOINT_NAME_LAST
             )

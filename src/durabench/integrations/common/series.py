@@ -16,16 +16,27 @@ from durabench.integrations.common.wholeness import MANIFEST
 
 
 class Series:
-    """Finds the newest whole checkpoint, and deletes old ones."""
+    """Finds the newest whole checkpoint, and deletes old ones.
 
-    def __init__(self, directory: Path, prefix: str, suffix: str = "") -> None:
+    ``is_checkpoint`` is for names that could belong to anything, such as a bare number.
+    """
+
+    def __init__(
+        self,
+        directory: Path,
+        prefix: str,
+        suffix: str = "",
+        is_checkpoint: Callable[[Path], bool] = lambda path: True,
+    ) -> None:
+        self._is_checkpoint = is_checkpoint
         self.directory = directory
         self._name = re.compile(f"{re.escape(prefix)}([0-9]+){re.escape(suffix)}")
 
     def members(self) -> list[Path]:
         """Return the checkpoints, the newest first."""
         names = filter(self._name.fullmatch, trees.names_in(self.directory))
-        return sorted((self.directory / name for name in names), key=self.number, reverse=True)
+        paths = filter(self._is_checkpoint, (self.directory / name for name in names))
+        return sorted(paths, key=self.number, reverse=True)
 
     def number(self, member: Path) -> int:
         match = self._name.fullmatch(member.name)

@@ -20,7 +20,11 @@ from durabench.checkpoint.io import new_files, trees
 
 MANIFEST = ".durabench-files.json"
 _VERSION = 1
-_TORCH_SUFFIXES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
+#: The files that frameworks write with ``torch.save``. A user's own .bin or .pkl may hold anything.
+_TORCH_FILES = (
+    *("*.ckpt", "*.pt", "*.pth", "optimizer*.bin", "pytorch_model*.bin", "scheduler*.bin"),
+    *("training_args.bin", "custom_checkpoint_*.pkl", "random_states_*.pkl"),
+)
 
 
 def write_manifest(folder: Path, names: Iterable[str]) -> None:
@@ -58,15 +62,15 @@ def check_folder(folder: Path, always_written: Sequence[str]) -> None:
     if missing:
         raise DamagedCheckpointError(f"{folder} is incomplete: it lacks {', '.join(missing)}.")
     for name in listed or present:
-        check_by_suffix(folder / name, checksums=True)
+        check_by_name(folder / name, checksums=True)
 
 
-def check_by_suffix(path: Path, *, checksums: bool) -> None:
+def check_by_name(path: Path, *, checksums: bool) -> None:
     """Check a file of tensors. Any other file passes."""
     if path.suffix == ".safetensors":
         with path.open("rb") as file:
             kinds.identify(str(path), file)
-    elif path.suffix in _TORCH_SUFFIXES:
+    elif any(map(path.match, _TORCH_FILES)):
         check_torch_file(path, checksums=checksums)
 
 
