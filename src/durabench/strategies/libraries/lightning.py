@@ -84,6 +84,10 @@ class Lightning:
             staging.sweep()
 
     def save(self, state: State, step: int) -> None:
+        if self._loop and self._loop.has_failed:
+            # An error ends the library's loop. A job that goes on starts a new one, which resumes.
+            self._loop = None
+            self.load()
         loop = self._loop or self._fit(ckpt_path=None)
         with self._job.holding(state), self._tmpdir() as folder, staging.temporary_files_in(folder):
             loop.step()

@@ -18,6 +18,10 @@ class SteppedLoop:
         self._stops: SimpleQueue[BaseException | None] = SimpleQueue()
         self._failure: BaseException | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     def start(self, train: Callable[[], object]) -> None:
         """Start the loop, and return once it has done any resuming and is about to take its first step."""
         threading.Thread(target=self._run, args=(train,), name="training", daemon=True).start()

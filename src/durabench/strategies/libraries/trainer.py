@@ -49,6 +49,10 @@ class HuggingFaceTrainer:
         self._loop: SteppedLoop | None = None
 
     def save(self, state: State, step: int) -> None:
+        if self._loop and self._loop.has_failed:
+            # An error ends the library's loop. A job that goes on starts a new one, which resumes.
+            self._loop = None
+            self.load()
         loop = self._loop or self._train(resume=False)
         with self._job.holding(state):
             loop.step()
