@@ -81,7 +81,11 @@ def test_a_script_that_never_resumes_rightly_is_told_so(tmp_path):
 @long
 @pytest.mark.parametrize(
     ("ways", "words"),
-    [("never-saves", "left no checkpoint"), ("at-the-end", "no checkpoint before the last")],
+    [
+        ("never-saves", "left no checkpoint"),
+        ("at-the-end", "no checkpoint before the last"),
+        ("once", "only one checkpoint"),
+    ],
 )
 def test_a_script_with_nothing_to_resume_from_is_unknown(tmp_path, ways, words):
     status, said, _ = train(tmp_path, ways=ways)

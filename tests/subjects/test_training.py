@@ -65,6 +65,19 @@ def test_a_script_is_stopped_after_its_first_save(tmp_path, ways, verdict, resum
     assert job.judged(job.run(stops=True)) == (verdict, 3, resumed)
 
 
+@pytest.mark.parametrize(("ways", "verdict"), [("", "intact"), ("no-optimizer", "corrupt")])
+def test_the_steps_after_the_last_save_are_compared_too(tmp_path, ways, verdict):
+    job = Job(tmp_path, "runs-on", *ways.split())
+    assert job.judged(job.printed) == (verdict, 9, 9)
+
+
+def test_a_model_exported_after_the_last_checkpoint_is_compared(tmp_path):
+    job = Job(tmp_path, "runs-on", "final")
+    assert job.judged(job.printed)[0] is Verdict.INTACT
+    (job.directory / "ck/final.pt").write_bytes(b"")
+    assert job.judged(job.printed)[0] is Verdict.CORRUPT
+
+
 def test_the_same_files_pass_or_fail_by_what_had_been_saved(tmp_path):
     job = Job(tmp_path)
     before_the_last_save = job.printed.rsplit(b"[durabench]", 1)[0]

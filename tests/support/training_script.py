@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-STEPS, EVERY = 9, 3
 folder, ways = Path(sys.argv[1]), set(sys.argv[2:])
+STEPS, EVERY = 11 if "runs-on" in ways else 9, 6 if "once" in ways else 3
 
 
 def flush(path):
@@ -50,6 +50,8 @@ model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.
 optimizer = torch.optim.Adam(model.parameters())
 folder.mkdir(exist_ok=True)
 flush(folder.parent)
+if "final" in ways and (folder / "final.pt").exists():
+    sys.exit()
 if "wipes" in ways:
     shutil.rmtree(folder)
 if "monitor" in ways:
@@ -100,3 +102,6 @@ while step < STEPS:
         target=save, args=[state if "no-copy" in ways else copy.deepcopy(state)]
     )
     saver.start()
+
+if "final" in ways:
+    torch.save(model.state_dict(), folder / "final.pt")

@@ -157,6 +157,8 @@ STEPS = {
 }
 #: The fix for each of these is to something other than a class, so each has a test of its own below.
 OTHER_KINDS = {CauseKind.FLUSHES_DISABLED, CauseKind.NO_JOURNAL, CauseKind.COUNTS_ON_UNFLUSHED_NAME}
+#: This is fixed in a whole script. tests/subjects/test_training.py tries one with and without the fix.
+OF_SCRIPTS = {CauseKind.RESUMES_WRONGLY}
 
 
 @pytest.fixture(autouse=True)
@@ -203,7 +205,7 @@ def causes_of_each_state(found):
 
 def test_every_kind_of_cause_has_its_fix_tried():
     repaired = {repair.kind for repair in (*REPAIRS, *JOB_REPAIRS, *MOUNT_REPAIRS)}
-    assert repaired | OTHER_KINDS | WITHOUT_A_REAL_MOUNT == set(CauseKind)
+    assert repaired | OTHER_KINDS | OF_SCRIPTS | WITHOUT_A_REAL_MOUNT == set(CauseKind)
 
 
 @pytest.mark.parametrize("repair", REPAIRS, ids=lambda r: f"{r.before.__name__}-{r.search[1]}")

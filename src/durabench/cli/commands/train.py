@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from durabench.cli import options
+from durabench.records.errors import BadInputError
 
 
 def command(
@@ -86,6 +87,11 @@ def command(
     from durabench.cli.junit import junit_of
     from durabench.records.result_writer import result_path
 
+    if any("{dir}" in str(value) for value in (out, directory)):
+        raise BadInputError(
+            "{dir} was given to a flag of durabench. The script's own arguments go after --, as in "
+            "durabench train train.py -- --out {dir}/run."
+        )
     path = result_path("train", out)
     with junit_of(path, junit), ExitStack() as stack:
         from durabench.cli.progress import while_planning

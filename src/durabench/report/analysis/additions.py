@@ -185,7 +185,8 @@ def _flush_of_name(making: Touch | None, path: str) -> Addition | None:
         code = _fsync(f"os.path.dirname(os.path.abspath({expression}))")
     else:
         folder = parent(making.path)
-        code = _fsync("path", f"path is {'the checkpoint directory' if folder == '.' else folder}")
+        described = f"the directory that holds {making.path}" if folder == "." else folder
+        code = _fsync("path", f"path is {described}")
     place = Place.END_OF_BLOCK if statements.opened_as(source.text) else _after(source)
     return Addition(place, source, f"fsync the directory that holds {path}", code)
 

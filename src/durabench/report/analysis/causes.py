@@ -28,7 +28,8 @@ _RESUMES_WRONGLY = Cause(
     (),
     "The script goes wrong in this way even when it is stopped between saves, with every file whole.",
     "Load the newest checkpoint at the start. Save and restore all that training depends on: the "
-    "optimizer, the scheduler, every random generator and the place in the data.",
+    "optimizer, the scheduler, every random generator and the place in the data. If it also saves "
+    "files that it never resumes from, name the others with --checkpoints.",
 )
 
 

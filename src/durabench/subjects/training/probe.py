@@ -68,6 +68,8 @@ class Findings:
     trail: list[int] = field(default_factory=list)
     #: The steps whose checkpoints were finished while the script still had steps to make.
     saved_on_the_way: list[int] = field(default_factory=list)
+    #: The step of the newest checkpoint.
+    last_saved: int = 0
     #: The files of the newest checkpoint, and any that were written after it.
     last_checkpoint: Files = field(default_factory=dict)
 
@@ -79,9 +81,19 @@ class Findings:
         """Return the step of this run from which another run went on, or 0 if it did them all again."""
         if rerun.steps >= self.steps:
             return 0
-        # Some scripts make a few steps at every start, as to warm up, and only then load.
+        return self.steps - rerun.steps + self._first_steps_alike(rerun)
+
+    def weights_difference(self, rerun: "Findings") -> str:
+        """Say so if another run ended with other weights. No file shows that of steps after the last save."""
+        trained_on = rerun.steps > self._first_steps_alike(rerun)
+        if trained_on and rerun.trail[-1:] != self.trail[-1:]:
+            return "the weights differ after the last step"
+        return ""
+
+    def _first_steps_alike(self, rerun: "Findings") -> int:
+        """Some scripts make a few steps at every start, as to warm up, and only then load."""
         alike = (ours == theirs for ours, theirs in zip(self.trail, rerun.trail, strict=False))
-        return self.steps - rerun.steps + sum(takewhile(bool, alike))
+        return sum(takewhile(bool, alike))
 
 
 def _digests(tensors: Iterable[object]) -> frozenset[int]:
@@ -138,6 +150,7 @@ class Probe(StepCounter):
         self._background.wait_for_processes()
         if newest := self._read(self._versions()):
             self._acknowledge(newest)
+            self.findings.last_saved = newest.step
             self.findings.last_checkpoint = self._files_since(newest)
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -204,6 +217,7 @@ class Probe(StepCounter):
             is_older = not newest.weights <= digests and any(
                 mark.weights <= digests and not mark.weights.isdisjoint(digests - newest.weights)
                 for mark in self._marks
+                if mark.step < newest.step
             )
             if file.values and file.step >= newest.step and not is_older:
                 files[name] = file.values

@@ -18,7 +18,6 @@ from durabench.subjects.training.frameworks import import_frameworks
 from durabench.subjects.training.launch import Ending
 from durabench.subjects.training.probe import Findings
 from durabench.subjects.training.script import TrainingScript
-from durabench.subjects.training.values import difference
 from durabench.system.linux.cache import disk_usage_bytes
 from durabench.system.processes.children import ChildError
 from durabench.system.scratch.folders import remove_tree
@@ -73,15 +72,15 @@ def rehearse(script: TrainingScript, directory: Path) -> Rehearsal:
 def _compared(script: TrainingScript, directory: Path) -> tuple[TrainingScript, str]:
     """Run the script once more. Return it with its time, and how its end differs from the reference."""
     began_s = time.monotonic()
-    steps = _from_the_start(script, directory).findings.steps
+    findings = _from_the_start(script, directory).findings
     script = replace(script, rehearsed_run_s=time.monotonic() - began_s)
-    if steps != script.reference.steps:
+    if findings.steps != script.reference.steps:
         raise UntestableError(
             f"The script is not deterministic: it made {script.reference.steps} steps in one run and "
-            f"{steps} in the next, so lost steps cannot be counted.",
+            f"{findings.steps} in the next, so lost steps cannot be counted.",
             f"Give it a fixed number of steps, and keep all of its state in its folder. {_SEED}",
         )
-    return script, difference(script.reference.last_checkpoint, directory, script.checkpoints)
+    return script, script.difference_from(findings, directory)
 
 
 def _stopped_once(script: TrainingScript, directory: Path) -> TrainingScript:
@@ -143,12 +142,19 @@ def _check_saves(findings: Findings, pattern: str) -> None:
         raise UntestableError(
             f"The script left no checkpoint {which}in its scratch folder: no file there holds the "
             "weights and the optimizer's state of any step.",
-            f"{_SAVE_INSIDE} It must use torch.save, safetensors or torch.distributed.checkpoint. "
+            "If it saves the weights alone, add the optimizer's state_dict(), which an exact resume "
+            f"needs. {_SAVE_INSIDE} It must use torch.save, safetensors or torch.distributed.checkpoint. "
             "If its folder has a hidden or temporary name, give that name with --checkpoints.",
         )
     if not findings.saved_on_the_way:
         raise UntestableError(
             f"The script finished no checkpoint before the last of its {findings.steps} steps, so it "
             "never has training to resume.",
+            "Have it save three times or so, a few steps apart.",
+        )
+    if findings.last_saved == findings.saved_on_the_way[0]:
+        raise UntestableError(
+            f"The script finished only one checkpoint, at step {findings.last_saved}, so a run that "
+            "resumes from it saves nothing that could be compared.",
             "Have it save three times or so, a few steps apart.",
         )

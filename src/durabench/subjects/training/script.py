@@ -123,6 +123,11 @@ class TrainingScript:
             error = died
         return launch.ending(), error
 
+    def difference_from(self, findings: Findings, directory: Path) -> str:
+        """Say how a run that has ended in this folder differs from the reference, if it does."""
+        in_files = difference(self.reference.last_checkpoint, directory, self.checkpoints)
+        return in_files or self.reference.weights_difference(findings)
+
     def _launch(self, directory: Path, output: int | None, stops: bool = False) -> Launch:
         own_folder = self.workspace / "run"
         remove_tree(own_folder)
@@ -166,8 +171,8 @@ class TrainingScript:
             place = Workplace(directory, self.size_bytes, self.room_bytes)
             place.check("the script", error, lambda: bool(self.ended(directory)[1]))
             return _Rerun(findings, failure=str(error))
-        expected = self.reference.last_checkpoint if self.deterministic else {}
-        return _Rerun(findings, difference=difference(expected, directory, self.checkpoints))
+        differs = self.difference_from(findings, directory) if self.deterministic else ""
+        return _Rerun(findings, difference=differs)
 
     def _verdict_on(self, rerun: _Rerun, saved: int) -> Judgement:
         acked = saved or None
