@@ -57,6 +57,7 @@ if [ "$(cat "$stamp" 2>/dev/null)" != "$state" ] || [ ! -x "$venv/bin/durabench"
     [ ! -x "$venv/bin/pytest-benchmark" ]; then
     wanted="bench${extras:+,$extras}"
     echo "Installing durabench[$wanted] into $venv. The first time, torch makes this slow."
+    sh scripts/cpu-torch.sh "$venv"
     "$venv/bin/python" -m pip install --quiet --no-compile --constraint constraints.txt \
         --editable ".[$wanted]"
     # pip would compile on one core, and thousands of modules that are never imported. As with pip,
