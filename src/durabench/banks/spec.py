@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from durabench.records.schema import BankFacts, Note
+from durabench.records.schema import HOST, BankFacts, Note
 
 #: In a partly frozen bank, one tensor changes once in this many steps.
 _SLOW_PERIOD = 7
@@ -51,6 +51,10 @@ class BankSpec:
     scale: float | None = None
     #: What the user should know about how the real checkpoint was read.
     notes: tuple[Note, ...] = ()
+    #: Where the timed saves find the tensors.
+    device: str = HOST
+    #: The rank whose shard this is.
+    rank: int = 0
 
     @cached_property
     def size_bytes(self) -> int:
@@ -91,7 +95,7 @@ class BankSpec:
                 shape = (end - first, *tensor.shape[1:]) if tensor.shape else ()
                 name = f"rank{rank}.{tensor.name}"
                 tensors.append(replace(tensor, name=name, shape=shape, origin=(tensor.name, first)))
-        return replace(self, seed=self.seed + (rank << 64), tensors=tuple(tensors))
+        return replace(self, seed=self.seed + (rank << 64), tensors=tuple(tensors), rank=rank)
 
     def facts(self) -> BankFacts:
         return BankFacts(
@@ -99,4 +103,5 @@ class BankSpec:
             size_bytes=self.size_bytes,
             tensors=len(self.tensors),
             scale=self.scale,
+            device=self.device,
         )

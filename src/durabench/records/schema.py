@@ -15,6 +15,8 @@ from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 FORMAT_NAME: Final = "durabench"
 FORMAT_VERSION: Final = 1
 WRITE_BACK_LABEL: Final = "forced write-back"
+#: The device of a bank that is in the host's memory.
+HOST: Final = "cpu"
 
 #: ``open`` opens a file to change it. ``read`` reads a file, or opens one without the right to write.
 Action = Literal[
@@ -53,6 +55,13 @@ class BankFacts(_Model):
     tensors: Count
     #: This bank's size over that of the real model that it stands for, if it stands for one.
     scale: float | None = None
+    #: Where the tensors were during the timed saves. A search always has them on the host.
+    device: str = HOST
+
+    @property
+    def kind(self) -> str:
+        """The shape and the device. Times can be ranked only among banks of one kind."""
+        return self.shape if self.device == HOST else f"{self.shape} on {self.device}"
 
 
 class StrategyFacts(_Model):

@@ -51,7 +51,8 @@ def _resized(plan: Plan, size_bytes: int) -> Plan:
     def capped(bank: BankSpec) -> BankSpec:
         if bank.size_bytes <= size_bytes:
             return bank
-        return bank_spec(_STAND_IN_SHAPE if bank.source else bank.shape, size_bytes, bank.seed)
+        shape = _STAND_IN_SHAPE if bank.source else bank.shape
+        return replace(bank_spec(shape, size_bytes, bank.seed), device=bank.device)
 
     assert plan.bank
     bank = capped(plan.bank)

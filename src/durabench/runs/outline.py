@@ -37,7 +37,9 @@ def outline(plan: Plan) -> list[tuple[str, str]]:
 
 def _bank(bank: BankSpec) -> str:
     scale = f", {100 * bank.scale:.3g}% of the real size" if bank.scale and bank.scale != 1 else ""
-    return f"{format_size(bank.size_bytes)}{scale}: {bank.shape}, {len(bank.tensors)} tensors"
+    return (
+        f"{format_size(bank.size_bytes)}{scale}: {bank.facts().kind}, {len(bank.tensors)} tensors"
+    )
 
 
 def _faults(plan: Plan) -> str:

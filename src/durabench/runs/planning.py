@@ -8,7 +8,7 @@ from durabench.banks.checkpoints import checkpoint_spec
 from durabench.banks.shapes import bank_spec, full_size_bytes
 from durabench.banks.spec import BankSpec
 from durabench.records.errors import BadInputError
-from durabench.records.schema import Note
+from durabench.records.schema import HOST, Note
 from durabench.records.sizes import GIB, KIB, parse_duration, parse_size
 from durabench.records.verdicts import DEFAULT_FAULTS, Fault
 from durabench.runs.candidates import StrategyCandidate
@@ -34,6 +34,7 @@ from durabench.storage.storage import Storage
 from durabench.strategies.contract import StrategySpec
 from durabench.system.processes.children import ChildError, call_forked
 from durabench.system.processes.teams import Team
+from durabench.timing.devices import check_device, parse_device
 
 #: The shape of every bank that is searched: a few tensors of different types and sizes.
 CRASH_SHAPE = "mixed"
@@ -44,6 +45,10 @@ _READ_LIMIT_S = 600.0
 _ON_ONE_HOST = Note(
     message="Saves were timed on every host. Faults were made on rank 0's alone, with a process for "
     "each rank and at the crash size."
+)
+_ON_A_GPU = Note(
+    message="The timed saves start on the GPU, and the timed loads end there. The crash searches keep "
+    "their tensors on the host."
 )
 _ON_AN_IMAGE = Note(
     message="An image is a filesystem in a file, on a loop device. It compares filesystems, and "
@@ -58,7 +63,7 @@ def plan_run(request: Request, team: Team | None = None) -> Plan:
     ranks = _ranks(request, team)
     name, workload = load_workload(request.workload)
     seed = workload.seed if request.seed is None else request.seed
-    bank = _bank(request, workload, seed)
+    bank = _on_device(_bank(request, workload, seed), request.device, ranks)
     crash_bytes = min(workload.crash_size, max(bank.size_bytes, _SMALLEST_BANK_BYTES))
     crash_bank = bank_spec(CRASH_SHAPE, parse_size(request.crash_size or str(crash_bytes)), seed)
     names, formats = request.strategies or workload.strategies, request.formats or workload.formats
@@ -127,6 +132,17 @@ def _bank(request: Request, workload: Workload, seed: int) -> BankSpec:
     size_bytes = parse_size(request.size) if request.size is not None else workload.size
     size_bytes = size_bytes or full_size_bytes(workload.shape.lower()) or _DEFAULT_SIZE_BYTES
     return bank_spec(workload.shape, size_bytes, seed)
+
+
+def _on_device(bank: BankSpec, name: str | None, ranks: RankLayout) -> BankSpec:
+    bank = replace(bank, device=HOST if name is None else parse_device(name))
+    if bank.device == HOST:
+        return bank
+    try:
+        call_forked(lambda: check_device(bank, ranks.total, ranks.local), _READ_LIMIT_S)
+    except ChildError as error:
+        raise BadInputError(f"The check of {bank.device} {error}. Check nvidia-smi.") from None
+    return replace(bank, notes=(*bank.notes, _ON_A_GPU))
 
 
 def _optional_s(workload: Workload, strategies: list[StrategySpec], ranks: RankLayout) -> float:

@@ -28,6 +28,7 @@ class Request:
     workload: str = "default"
     size: str | None = None
     from_checkpoint: Path | None = None
+    device: str | None = None
     strategies: Sequence[str] = ()
     formats: Sequence[str] = ()
     filesystems: Sequence[str] = ()

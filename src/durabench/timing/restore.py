@@ -13,6 +13,7 @@ from durabench.banks.spec import BankSpec
 from durabench.strategies.contract import StrategySpec
 from durabench.system.processes.children import call_forked
 from durabench.system.processes.groups import barrier
+from durabench.timing.devices import placement_of
 from durabench.timing.memory import MemoryMeter
 
 
@@ -50,12 +51,14 @@ def restore(
 
     def load() -> Restored:
         join_group()
+        placement = placement_of(bank)
         strategy = spec.build(directory, bank.layout)
         meter = MemoryMeter()
         barrier()
         started_s = time.perf_counter()
         state = strategy.load()
         _touch(state)
+        placement.arrive(state)
         seconds = time.perf_counter() - started_s
         # The kernel counts mapped tensors together with code, so here file pages must count.
         memory_bytes = meter.peak_bytes(less_code=False)

@@ -13,6 +13,7 @@ from durabench.strategies.contract import Strategy, StrategySpec, wait_for_ackno
 from durabench.system.linux.cache import disk_usage_bytes, evict_tree, flush_tree
 from durabench.system.processes.children import Channel, Child, forked, readable
 from durabench.system.processes.groups import barrier
+from durabench.timing.devices import Placement, placement_of
 from durabench.timing.memory import MemoryMeter, helpers_bytes
 
 _DISK_POLL_S = 0.004
@@ -73,11 +74,14 @@ class TimedWriter:
         )
 
 
-def _timed_save(strategy: Strategy, bank: Bank, directory: Path, meter: MemoryMeter) -> Saved:
-    state = bank.state
+def _timed_save(
+    strategy: Strategy, bank: Bank, placement: Placement, directory: Path, meter: MemoryMeter
+) -> Saved:
+    state = placement.placed(bank.state)
     barrier()
     started_s = time.perf_counter()
     returned = strategy.save(state, bank.step)
+    placement.wait()
     stall_s = ack_s = time.perf_counter() - started_s
     if returned is not None:
         wait_for_acknowledgement(returned)
@@ -93,12 +97,13 @@ def _timed_save(strategy: Strategy, bank: Bank, directory: Path, meter: MemoryMe
 def _serve(channel: Channel, spec: StrategySpec, bank_spec: BankSpec, directory: Path) -> None:
     bank = Bank(bank_spec)
     fingerprint = Fingerprint(bank)
+    placement = placement_of(bank_spec)
     strategy = spec.build(directory, bank_spec.layout)
     meter = MemoryMeter()
     channel.send(fingerprint)
     while True:
         if channel.receive() == "save":
-            channel.send(_timed_save(strategy, bank, directory, meter))
+            channel.send(_timed_save(strategy, bank, placement, directory, meter))
         else:
             bank.advance(bank.step + 1)
             evict_tree(directory)

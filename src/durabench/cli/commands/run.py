@@ -30,6 +30,12 @@ def command(
             metavar="PATH", help="Save the tensors of your own checkpoint: a file or its folder."
         ),
     ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="cpu|cuda|cuda:N", help="Where the bank is, so that saves pay to copy it out."
+        ),
+    ] = None,
     strategies: options.Strategies = None,
     formats: options.Formats = None,
     filesystems: options.Filesystems = None,
@@ -76,6 +82,7 @@ def command(
         workload=workload,
         size=size,
         from_checkpoint=from_checkpoint,
+        device=device,
         strategies=strategies or (),
         formats=formats or (),
         filesystems=filesystems or (),

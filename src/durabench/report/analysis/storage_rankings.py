@@ -107,7 +107,7 @@ def _ranking_of(groups: list[TimingGroup], results: Results) -> StorageRanking |
     alike: dict[tuple[object, ...], list[StrategyTimings]] = defaultdict(list)
     for group in groups:
         files = results.files_that_timed([group.target])
-        shapes = frozenset(file.run.bank.shape for file in files if file.run.bank)
+        shapes = frozenset(file.run.bank.kind for file in files if file.run.bank)
         for timings in group.strategies:
             alike[timings.row.code, timings.size_bytes, shapes].append(timings)
     choices = [_entrants(found, results) for found in alike.values() if len(found) > 1]

@@ -42,7 +42,7 @@ def time_changes(old: Results, old_target: str, new: Results, new_target: str) -
         "at_server_s": "at server",
         "restore_s": "restore",
     }
-    shapes = {file.run.bank.shape for file in [*old.sources, *new.sources] if file.run.bank}
+    shapes = {file.run.bank.kind for file in [*old.sources, *new.sources] if file.run.bank}
     in_turns = taken_in_turns([*old.sources, *new.sources])
     changes: list[TimeChange] = []
     new_groups = _groups_on(new, new_target)
@@ -74,7 +74,7 @@ def _of_strategies(
         for measure, label in labels.items():
             why = ""
             if shapes_differ:
-                why = "another bank shape"
+                why = "another bank shape or device"
             elif measure == "restore_s" and before.restore_warm != after.restore_warm:
                 why = "warm against cold"
             was, now = (fair_times(side.measured(measure), in_turns) for side in (before, after))

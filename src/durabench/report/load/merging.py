@@ -90,7 +90,7 @@ def _can_pool(file: ResultFile, name: str, other: ResultFile, other_name: str) -
     if _behave_differently(file.targets[name].mount, other.targets[other_name].mount):
         return False
     timed, other_timed = _what_was_timed(file, name), _what_was_timed(other, other_name)
-    if timed and other_timed and _bank_shape(file) != _bank_shape(other):
+    if timed and other_timed and _bank_kind(file) != _bank_kind(other):
         return False
     # Two machines of one make record the same facts, so a repeated measurement may well be of another
     # disk. It adds rounds only if the user gave both files one label, and it is not a mere copy.
@@ -113,8 +113,8 @@ def _is_copy(first: ResultFile, second: ResultFile) -> bool:
     return first.run == second.run and first.timings[:1] == second.timings[:1]
 
 
-def _bank_shape(file: ResultFile) -> str:
-    return file.run.bank.shape if file.run.bank else ""
+def _bank_kind(file: ResultFile) -> str:
+    return file.run.bank.kind if file.run.bank else ""
 
 
 def _what_was_timed(file: ResultFile, name: str) -> set[tuple[object, ...]]:

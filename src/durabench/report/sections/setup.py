@@ -28,12 +28,12 @@ def headline(results: Results) -> str:
 
 
 def _bank_in_brief(bank: BankFacts) -> str:
-    text = f"{size(bank.size_bytes)} {bank.shape}"
+    text = f"{size(bank.size_bytes)} {bank.kind}"
     return text if bank.scale is None else f"{text} (scale {bank.scale:.3g})"
 
 
 def _bank_in_full(bank: BankFacts) -> str:
-    text = f"{bank.shape}, {size(bank.size_bytes)}, {counted(bank.tensors, 'tensor')}"
+    text = f"{bank.kind}, {size(bank.size_bytes)}, {counted(bank.tensors, 'tensor')}"
     return text if bank.scale is None else f"{text}, {bank.scale:.3g} of the real model"
 
 
