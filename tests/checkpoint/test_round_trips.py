@@ -10,8 +10,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 
 import durabench
-from durabench.checkpoint import reader
-from durabench.checkpoint.format import archive
+from durabench.checkpoint.format import archive, archive_load
 from durabench.checkpoint.io.memory import CHUNK_BYTES
 from tests.checkpoint.states import DTYPES, described, noise, random_tensor, states
 
@@ -69,7 +68,7 @@ def test_a_chunk_may_end_anywhere_in_a_record(tmp_path, short_bytes):
 
 
 def test_large_and_small_tensors_over_many_chunks_and_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_BATCH_BYTES", 6 << 20)
+    monkeypatch.setattr(archive_load, "_BATCH_BYTES", 6 << 20)
     sizes = [100, (17 << 20) + 3, *[70_001] * 90, 0, 3 << 20, 5 << 20, 1]
     assert_round_trips([noise(size, seed) for seed, size in enumerate(sizes)], tmp_path)
 

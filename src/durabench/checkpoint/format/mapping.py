@@ -20,8 +20,7 @@ def is_default() -> bool:
 
 
 def is_possible(extractor: Extractor) -> bool:
-    entries = extractor.entries.values()
-    return not any(each.info.compress_type for each in entries if each.name.startswith("data/"))
+    return not any(name.startswith("data/") for name in extractor.compressed)
 
 
 def whole_file(path: str, file: BinaryIO) -> UntypedStorage:

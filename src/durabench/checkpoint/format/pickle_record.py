@@ -8,8 +8,9 @@ straight into the memory that the arrays will use.
 
 import pickle
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
@@ -36,13 +37,19 @@ _PACED_BYTES = 8 << 20
 class PickleToWrite:
     """A pickle in ``parts``, with the elements of one array between each part and the next."""
 
-    parts: Sequence[bytes]
+    #: The length of all the parts together.
+    code_bytes: int
+    #: It is called once, when the parts are first needed.
+    make_parts: Callable[[], Sequence[bytes]]
     arrays: Sequence[Elements]
+
+    @cached_property
+    def parts(self) -> Sequence[bytes]:
+        return self.make_parts()
 
     @property
     def size_bytes(self) -> int:
-        arrays_bytes = sum(_INSTRUCTION.size + each.array.nbytes for each in self.arrays)
-        return sum(map(len, self.parts)) + arrays_bytes
+        return self.code_bytes + sum(_INSTRUCTION.size + each.array.nbytes for each in self.arrays)
 
     def put(self, stream: ChunkStream) -> int:
         """Put the pickle straight from the live arrays, and return its CRC."""
@@ -134,9 +141,7 @@ def _spans(extractor: Extractor) -> list[tuple[int, int]]:
         return []
     index, entry = extractor.read(INDEX_NAME), extractor.entries[NAME]
     # A tool that rewrites the pickle knows nothing of the index, and leaves a stale one.
-    if len(index) % _PAIR.size or not index.startswith(
-        _PAIR.pack(entry.size_bytes, entry.info.CRC)
-    ):
+    if len(index) % _PAIR.size or not index.startswith(_PAIR.pack(entry.size_bytes, entry.crc)):
         return []
     spans, end = list(_PAIR.iter_unpack(index[_PAIR.size :])), 0
     for offset, size_bytes in spans:

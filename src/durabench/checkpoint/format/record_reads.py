@@ -1,20 +1,21 @@
-"""Reads a checkpoint's records on several threads, and computes each record's CRC on the way.
+"""Reads a checkpoint's records on several threads, and checks each record's CRC on the way.
 
 Every read fills one aligned chunk of memory, as direct I/O requires. Small neighbouring records share a
 read, and a record that is longer than a chunk is read in pieces.
 """
 
+import struct
+import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from durabench.checkpoint.format.archive import LOCAL_HEADER, LOCAL_SIGNATURE
+from durabench.checkpoint.format.archive import LOCAL_SIGNATURE
 from durabench.checkpoint.format.zip_entries import ZipEntry
-from durabench.checkpoint.io import memory
+from durabench.checkpoint.io import bulk_copies, memory
 from durabench.checkpoint.io.disk import DiskFile
 from durabench.checkpoint.io.file_objects import ObjectReader
 from durabench.checkpoint.io.memory import CHUNK_BYTES, AlignedBuffer
@@ -22,6 +23,9 @@ from durabench.checkpoint.runtime.pool import ThreadPool
 
 #: What records can be read from.
 Source = DiskFile | ObjectReader
+
+#: Of a record's own header, only the signature and the lengths of the name and the padding are used.
+_HEADER = struct.Struct("<4s22x2H")
 
 
 class Scatter:
@@ -43,119 +47,160 @@ class Scatter:
 
 #: The memory that a payload is copied to. With ``None`` it is only checked.
 Destination = int | Scatter | None
+#: A record, and where it goes.
+Wanted = tuple[ZipEntry, Destination]
 
 
-@dataclass(slots=True)
-class RecordRead:
-    """The progress of reading one record."""
+def deliver(destination: Destination, offset: int, source: int, count: int) -> None:
+    """Copy a payload's bytes from ``offset`` on, which are at the address ``source``."""
+    if isinstance(destination, int):
+        bulk_copies.fill(destination + offset, source, count)
+    elif destination:
+        destination.copy(offset, source, count)
 
-    entry: ZipEntry
-    address: Destination
-    #: The file offset of its payload, once that is known.
-    payload: int | None = None
-    #: The CRC and the length of each piece that has been read, by its offset in the payload.
-    pieces: dict[int, tuple[int, int]] = field(default_factory=dict)
 
-    def deliver(self, chunk: AlignedBuffer, start: int, count: int, done: int) -> None:
-        """Take ``count`` bytes from ``start`` in the chunk, as the payload's bytes from ``done`` on."""
-        self.pieces[done] = (crc32(chunk.view[start : start + count]), count)
-        if isinstance(self.address, int):
-            memory.copy(self.address + done, chunk.address + start, count)
-        elif self.address:
-            self.address.copy(done, chunk.address + start, count)
+class _LongRecord:
+    """The progress of reading one record in pieces."""
+
+    def __init__(self, entry: ZipEntry, destination: Destination) -> None:
+        self.entry = entry
+        self.destination = destination
+        #: The file offset of its payload. It stays ``None`` if the header is damaged.
+        self.payload: int | None = None
+        #: Set once the first piece, which holds the header, has been read or given up.
+        self.header_seen = threading.Event()
+        #: The CRC and the length of each piece that has been read, by its offset in the payload.
+        self.pieces: dict[int, tuple[int, int]] = {}
 
     def crc(self) -> int | None:
         """Return the CRC of the whole payload, or ``None`` if some of it was not read."""
         crc = done = 0
         while done < self.entry.size_bytes and done in self.pieces:
             piece_crc, count = self.pieces[done]
-            crc = crc32_combine(crc, piece_crc, count) if done else piece_crc
+            crc = crc32_combine(crc, piece_crc, count)
             done += count
-        return crc if self.pieces and done == self.entry.size_bytes else None
+        return crc if done == self.entry.size_bytes else None
 
 
-def read_all(file: Source, transfers: list[RecordRead], readers: int) -> None:
-    """Read the records on up to ``readers`` threads. A record that cannot be read is left unfinished."""
-    most_bytes = CHUNK_BYTES - 2 * file.alignment_bytes
-    # Read the headers of the long records first. A header that was read among the payloads would
-    # wait behind them, and the disk would idle until it arrived.
-    with ThreadPool(readers) as pool:
-        for transfer in transfers:
-            if transfer.entry.end - transfer.entry.start > most_bytes:
-                pool.submit(partial(_read_header, file, transfer))
-    with ThreadPool(readers) as pool:
-        for run in _runs(transfers, most_bytes):
-            if run[-1].entry.end - run[0].entry.start > most_bytes:
-                _read_in_pieces(file, run[0], pool)
+class RecordReader:
+    """Reads uncompressed records on a pool's threads, while its caller goes on."""
+
+    def __init__(self, file: Source, pool: ThreadPool, has_crcs: bool) -> None:
+        self._file = file
+        self._pool = pool
+        self._has_crcs = has_crcs
+        self._long: list[_LongRecord] = []
+        self._whole: dict[str, int] = {}
+
+    def start(self, wanted: Iterable[Wanted]) -> None:
+        """Queue the reads. Each begins as soon as ``wanted`` has yielded the records that it covers."""
+        most_bytes = CHUNK_BYTES - 2 * self._file.alignment_bytes
+        run: list[Wanted] = []
+        reached = limit = 0
+        for each in wanted:
+            entry = each[0]
+            if run and (entry.end > limit or entry.start < reached):
+                self._pool.submit(partial(self._read_run, run))
+                run = []
+            if not run:
+                limit = entry.start + most_bytes
+            reached = entry.end
+            if reached > limit:
+                self._start_pieces(_LongRecord(*each))
             else:
-                pool.submit(partial(_read_run, file, run))
+                run.append(each)
+        if run:
+            self._pool.submit(partial(self._read_run, run))
+
+    def whole_records(self) -> dict[str, int]:
+        """Return the payload's file offset for each record that proved whole. The pool must have ended."""
+        for record in self._long:
+            crc = record.crc()
+            right = crc == record.entry.crc if self._has_crcs else crc is not None
+            if record.payload and right:
+                self._whole[record.entry.name] = record.payload
+        return self._whole
+
+    def _read_run(self, run: list[Wanted]) -> None:
+        with memory.borrowed_chunk() as chunk:
+            base = self._fill(chunk, run[0][0].start, run[-1][0].end)
+            if base is None:
+                return
+            view, address = chunk.view, chunk.address
+            found, spans = [], []
+            for entry, destination in run:
+                if at := _find_payload(entry, view, base):
+                    found.append((entry, at))
+                    if isinstance(destination, int):
+                        spans.append((destination, address + at, entry.size_bytes))
+                    else:
+                        deliver(destination, 0, address + at, entry.size_bytes)
+            if self._has_crcs and not _match_their_crcs(found, view):
+                found = [each for each in found if _match_their_crcs([each], view)]
+            bulk_copies.fill_all(spans)
+            self._whole.update({entry.name: base + at for entry, at in found})
+
+    def _start_pieces(self, record: _LongRecord) -> None:
+        self._long.append(record)
+        start, end = record.entry.start, record.entry.end
+        cuts = range(start - start % self._file.alignment_bytes + CHUNK_BYTES, end, CHUNK_BYTES)
+        first, *others = pairwise((start, *cuts, end))
+        self._pool.submit(partial(self._read_piece, record, *first), record.header_seen.set)
+        for piece in others:
+            self._pool.submit(partial(self._read_piece, record, *piece))
+
+    def _read_piece(self, record: _LongRecord, start: int, end: int) -> None:
+        with memory.borrowed_chunk() as chunk:
+            base = self._fill(chunk, start, end)
+            if base is None:
+                return
+            if start == record.entry.start:
+                if at := _find_payload(record.entry, chunk.view, base):
+                    record.payload = base + at
+                record.header_seen.set()
+            # The first piece was queued first, so some thread has already taken it.
+            record.header_seen.wait()
+            if not (payload := record.payload):
+                return
+            start, end = max(start, payload), min(end, payload + record.entry.size_bytes)
+            if start < end:
+                crc = crc32(chunk.view[start - base : end - base])
+                deliver(
+                    record.destination, start - payload, chunk.address + start - base, end - start
+                )
+                record.pieces[start - payload] = (crc, end - start)
+
+    def _fill(self, chunk: AlignedBuffer, start: int, end: int) -> int | None:
+        """Read the aligned blocks that cover a range into the chunk.
+
+        Return the file offset of the first block, or ``None`` if the file ends before the range does.
+        """
+        alignment_bytes = self._file.alignment_bytes
+        base = start - start % alignment_bytes
+        blocks = chunk.view[: memory.round_up(end - base, alignment_bytes)]
+        return base if self._file.read(blocks, base, end - base) else None
 
 
-def _runs(transfers: list[RecordRead], most_bytes: int) -> Iterator[list[RecordRead]]:
-    """Group neighbouring records that one read can cover. A longer record is a group by itself."""
-    run: list[RecordRead] = []
-    for transfer in transfers:
-        if run and transfer.entry.end - run[0].entry.start > most_bytes:
-            yield run
-            run = []
-        run.append(transfer)
-    if run:
-        yield run
+def _find_payload(entry: ZipEntry, chunk: memoryview, base: int) -> int | None:
+    """Return the payload's offset in the chunk, or ``None`` if the header disagrees with the directory."""
+    _, header_name, start, end, size_bytes, _ = entry
+    signature, name_bytes, extra_bytes = _HEADER.unpack_from(chunk, start - base)
+    name_at = start - base + _HEADER.size
+    at: int = name_at + name_bytes + extra_bytes
+    agrees = signature == LOCAL_SIGNATURE and chunk[name_at : name_at + name_bytes] == header_name
+    return at if agrees and base + at + size_bytes <= end else None
 
 
-def _read_run(file: Source, run: list[RecordRead]) -> None:
-    with memory.borrowed_chunk() as chunk:
-        base = _fill(chunk, file, run[0].entry.start, run[-1].entry.end)
-        if base is None:
-            return
-        for transfer in run:
-            if payload := _find_payload(transfer.entry, chunk, base):
-                transfer.payload = payload
-                transfer.deliver(chunk, payload - base, transfer.entry.size_bytes, 0)
+def _match_their_crcs(found: Sequence[tuple[ZipEntry, int]], chunk: memoryview) -> bool:
+    """Return whether the payloads at these offsets in the chunk have the CRCs of their entries.
 
-
-def _read_header(file: Source, transfer: RecordRead) -> None:
-    entry = transfer.entry
-    with memory.borrowed_chunk() as chunk:
-        header_end = entry.start + LOCAL_HEADER.size + len(entry.info.filename.encode())
-        base = _fill(chunk, file, entry.start, header_end)
-        transfer.payload = None if base is None else _find_payload(entry, chunk, base)
-
-
-def _read_in_pieces(file: Source, transfer: RecordRead, pool: ThreadPool) -> None:
-    if not (payload := transfer.payload):
-        return
-    stop = payload + transfer.entry.size_bytes
-    cuts = range(payload - payload % file.alignment_bytes + CHUNK_BYTES, stop, CHUNK_BYTES)
-    for start, end in pairwise((payload, *cuts, stop)):
-        pool.submit(partial(_read_piece, file, transfer, start, end, start - payload))
-
-
-def _read_piece(file: Source, transfer: RecordRead, start: int, end: int, done: int) -> None:
-    with memory.borrowed_chunk() as chunk:
-        base = _fill(chunk, file, start, end)
-        if base is not None:
-            transfer.deliver(chunk, start - base, end - start, done)
-
-
-def _fill(chunk: AlignedBuffer, file: Source, start: int, end: int) -> int | None:
-    """Read the aligned blocks that cover a range into the chunk.
-
-    Return the file offset of the first block, or ``None`` if the file ends before the range does.
+    A pass over each payload would give up the GIL each time, and wait to get it back. So one pass
+    covers them all, with the headers between them. What it should give follows from the entries' CRCs
+    and from those headers. That finds damage as surely as the CRC of one record of that length.
     """
-    base = start - start % file.alignment_bytes
-    blocks = chunk.view[: memory.round_up(end - base, file.alignment_bytes)]
-    return base if file.read(blocks, base, end - base) else None
-
-
-def _find_payload(entry: ZipEntry, chunk: AlignedBuffer, base: int) -> int | None:
-    """Return the payload's file offset, or ``None`` if the header disagrees with the directory."""
-    signature, *_, name_bytes, extra_bytes = LOCAL_HEADER.unpack_from(
-        chunk.view, entry.start - base
-    )
-    name_start = entry.start + LOCAL_HEADER.size
-    name = chunk.view[name_start - base : name_start - base + name_bytes]
-    encoding = "utf-8" if entry.info.flag_bits & 0x800 else "cp437"
-    payload: int = name_start + name_bytes + extra_bytes
-    agrees = signature == LOCAL_SIGNATURE and name == entry.info.orig_filename.encode(encoding)
-    return payload if agrees and payload + entry.size_bytes <= entry.end else None
+    first = done = found[0][1] if found else 0
+    expected = 0
+    for entry, at in found:
+        expected = crc32_combine(crc32(chunk[done:at], expected), entry.crc, entry.size_bytes)
+        done = at + entry.size_bytes
+    return crc32(chunk[first:done]) == expected

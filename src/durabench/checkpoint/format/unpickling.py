@@ -6,7 +6,7 @@ code.
 
 import io
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +38,13 @@ class OverrunError(Exception):
 def mover(map_location: MapLocation) -> Callable[[UntypedStorage, str], UntypedStorage]:
     """Return a function that moves a storage from the host to where ``torch.load`` would put it."""
     return serialization._get_restore_location(map_location)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def stay_on_host(origins: Iterable[str], map_location: MapLocation) -> bool:
+    """Return whether storages from these devices are sure to stay in the host's memory."""
+    if map_location is None or isinstance(map_location, dict):
+        return all((map_location or {}).get(origin, origin) == "cpu" for origin in origins)
+    return isinstance(map_location, str | torch.device) and str(map_location) == "cpu"
 
 
 def check_arguments(options: LoadOptions) -> None:

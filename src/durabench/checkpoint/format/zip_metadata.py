@@ -24,8 +24,7 @@ def check_readable(extractor: Extractor, file: BinaryIO) -> None:
             extractor.path, "a zip archive of other files. Unpack it first"
         )
     version = extractor.read(".data/version" if ".data/version" in entries else "version")
-    in_a_folder = all(name != entry.info.filename for name, entry in entries.items())
-    if version == _USUAL_VERSION and in_a_folder:
+    if version == _USUAL_VERSION and extractor.in_a_folder:
         return
     # Only torch knows which versions it reads. Damage is ruled out first, as it would refuse that too.
     extractor.verify()

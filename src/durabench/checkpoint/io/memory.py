@@ -94,6 +94,13 @@ def prefer_huge_pages(address: int, size_bytes: int) -> None:
         LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
 
 
+def advise(address: int, size_bytes: int, advice: int) -> None:
+    """Give Linux advice about the pages that hold these bytes. It is free to refuse."""
+    if sys.platform == "linux":
+        start = address - address % mmap.PAGESIZE
+        LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size_bytes - start), advice)
+
+
 def address_of(data: bytearray) -> int:
     return ctypes.addressof((ctypes.c_char * len(data)).from_buffer(data))
 
