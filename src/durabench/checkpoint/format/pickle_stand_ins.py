@@ -4,6 +4,7 @@ Each stand-in allows only the use that ``torch.save`` makes of the real thing, a
 None has attributes that a pickle could set, and none can be a key. See ``plain_pickles``.
 """
 
+import marshal
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ TENSOR: Name = ("torch._utils", "_rebuild_tensor_v2")
 TENSOR_WITH_DTYPE: Name = ("torch._utils", "_rebuild_tensor_v3")
 
 _TENSORS_BETWEEN_PAUSES = 256
+#: Later versions spell a value differently if it is shared.
+_MARSHAL_VERSION = 2
 
 
 class NotPlainError(Exception):
@@ -74,13 +77,14 @@ class _StorageClass(_StandIn):
 class Storage(_StandIn):
     """Stands for the storage that a persistent ID names."""
 
-    __slots__ = ("key", "saved_as")
+    __slots__ = ("count", "dtype", "key", "origin")
 
     def __init__(self, reference: Any) -> None:
-        word, kind, self.key, origin, count = reference
-        if type(reference) is not tuple or word != "storage" or type(self.key) is not str:
+        word, kind, self.key, self.origin, self.count = reference
+        kinds = (type(reference), type(kind), type(self.key))
+        if word != "storage" or kinds != (tuple, _StorageClass, str):
             raise NotPlainError
-        self.saved_as = (kind.dtype, origin, count)
+        self.dtype = kind.dtype
 
 
 class _Tensor(_StandIn):
@@ -125,7 +129,7 @@ class Rehearsal:
         #: The storage's key and the facts of each tensor, in the order in which they were made.
         self.keys: list[str] = []
         self.tensors: list[TensorFacts] = []
-        self._known: dict[tuple[Any, ...], TensorFacts] = {}
+        self._known: dict[tuple[torch.dtype, bytes], TensorFacts] = {}
         self._pause = pause
 
     def names(self) -> dict[Name, object]:
@@ -144,27 +148,27 @@ class Rehearsal:
     ) -> _Tensor:
         if hooks or type(hooks) is not _OrderedDict:
             raise NotPlainError
-        said = (storage.saved_as, offset, shape, strides, grad)
-        if not (facts := self._known.get(said)):
-            facts = self._known[said] = _facts(storage.saved_as[0], *said)
+        said = (storage.origin, storage.count, offset, shape, strides, grad)
+        # Most tensors repeat another's facts. As a key, the tuple itself would take True for 1.
+        key = (storage.dtype, marshal.dumps(said, _MARSHAL_VERSION))
+        if not (facts := self._known.get(key)):
+            facts = self._known[key] = _facts(storage.dtype, storage.dtype, *said)
         self.keys.append(storage.key)
         self.tensors.append(facts)
         if not len(self.keys) % _TENSORS_BETWEEN_PAUSES:
             self._pause()
         return _A_TENSOR
 
-    def _tensor_with_dtype(self, *arguments: Any) -> _Tensor:
-        *usual, dtype = arguments
-        self._tensor(*usual)
-        self.tensors[-1] = _facts(dtype, usual[0].saved_as, *usual[1:-1])
+    def _tensor_with_dtype(self, storage: Storage, *arguments: Any) -> _Tensor:
+        *view, hooks, dtype = arguments
+        self._tensor(storage, *view, hooks)
+        self.tensors[-1] = _facts(dtype, storage.dtype, storage.origin, storage.count, *view)
         return _A_TENSOR
 
 
-def _facts(
-    dtype: Any, saved_as: tuple[Any, ...], offset: Any, shape: Any, strides: Any, grad: Any
-) -> TensorFacts:
+def _facts(dtype: Any, stored_as: torch.dtype, origin: Any, count: Any, *view: Any) -> TensorFacts:
     """Return the facts of a tensor that lies wholly within its storage, or raise."""
-    stored_as, origin, count = saved_as
+    offset, shape, strides, grad = view
     kinds = tuple(map(type, (dtype, origin, shape, strides, grad)))
     if kinds != (torch.dtype, str, tuple, tuple, bool):
         raise NotPlainError
@@ -172,7 +176,7 @@ def _facts(
         raise NotPlainError
     size_bytes = count * stored_as.itemsize
     check_loadable(dtype, size_bytes, offset, shape, strides)
-    return TensorFacts(dtype, stored_as, origin, size_bytes, offset, shape, strides, grad)
+    return TensorFacts(dtype, stored_as, origin, size_bytes, *view)
 
 
 def _parameter(tensor: Any, grad: Any, hooks: Any) -> _Tensor:

@@ -39,17 +39,20 @@ def allocate(sizes_bytes: Sequence[int]) -> Iterator[UntypedStorage]:
 
 
 def _joined_afterwards(sizes_bytes: Sequence[int]) -> Iterator[UntypedStorage]:
+    """Allocate each group, and then advise on each stretch of memory that its storages cover."""
+    previous: list[tuple[int, int]] = []
     for group in _groups(sizes_bytes):
         storages = list(map(memory.new_storage, group))
+        spans = list(zip(map(UntypedStorage.data_ptr, storages), group, strict=True))
         start = end = 0
-        for address, size_bytes in sorted(
-            zip(map(UntypedStorage.data_ptr, storages), group, strict=True)
-        ):
+        # The previous group is included for the huge page that lies between the two.
+        for address, size_bytes in sorted(previous + spans):
             if address > end + _GAP_BYTES:
                 _put_on_huge_pages(start, end - start)
                 start = address
             end = address + size_bytes
         _put_on_huge_pages(start, end - start)
+        previous = spans
         yield from storages
 
 
@@ -82,12 +85,14 @@ def _groups(sizes_bytes: Sequence[int]) -> Iterator[Sequence[int]]:
 
 
 def _put_on_huge_pages(address: int, size_bytes: int) -> None:
-    if size_bytes >= memory.HUGE_PAGE_BYTES:
+    start = memory.round_up(address, memory.HUGE_PAGE_BYTES)
+    whole_pages = (address + size_bytes - start) // memory.HUGE_PAGE_BYTES
+    if whole_pages > 0:
         memory.prefer_huge_pages(address, size_bytes)
         # The allocator has written a header before each block. A fault makes no huge page where a small
         # one already is, so those have to be replaced.
         if _has_huge_pages():
-            memory.advise(address, size_bytes, _MADV_COLLAPSE)
+            memory.advise(start, whole_pages * memory.HUGE_PAGE_BYTES, _MADV_COLLAPSE)
 
 
 @cache
