@@ -57,6 +57,8 @@ class PlainPickle(NamedTuple):
 
     def _make_tensors(self, supply: Supplier) -> list[Tensor]:
         made = []
+        # Making a tensor like another is faster than naming its dtype and device.
+        like = cache(lambda dtype, device: torch.empty(0, dtype=dtype, device=device))
         storages: dict[tuple[str, torch.dtype], UntypedStorage] = {}
         for key, facts in zip(self.keys, self.tensors, strict=True):
             dtype, stored_as, origin, size_bytes, offset, shape, strides, requires_grad = facts
@@ -67,8 +69,7 @@ class PlainPickle(NamedTuple):
             # Torch would move a storage that is too small, perhaps while it is being filled.
             if storage.nbytes() < size_bytes:
                 raise OverrunError
-            tensor = torch.empty(0, dtype=dtype, device=storage.device)
-            tensor.set_(storage, offset, shape, strides)
+            tensor = like(dtype, storage.device).new_empty(0).set_(storage, offset, shape, strides)
             if requires_grad:
                 tensor.requires_grad = True
             made.append(tensor)
