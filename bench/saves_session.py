@@ -63,7 +63,7 @@ class SavesSession:
                 size=option.durabench_size,
                 rounds=rounds and int(rounds),
             )
-            plan = plan_run(request)
+            plan = plan_run(request, may_adapt=False)
         except BadInputError as error:
             raise pytest.Collector.CollectError(f"durabench: {error}") from None
         return replace(plan, command="bench", notes=(*plan.notes, ONE_BY_ONE))

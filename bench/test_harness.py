@@ -1,11 +1,13 @@
-"""Holds the harness to its own costs: its memory, and its time apart from the saves.
+"""Holds the harness to its own costs: its memory, its time apart from the saves, and its estimate.
 
 pytest bench/test_harness.py --benchmark-only -m targets
 """
 
+import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
 
 import psutil
@@ -13,9 +15,13 @@ import pytest
 
 from durabench.records.result_reader import read_result
 from durabench.records.schema import End, Timing
-from durabench.records.sizes import GIB, MIB
+from durabench.records.sizes import GIB, MIB, parse_duration
 
 pytestmark = pytest.mark.targets
+
+#: The default run may take this many times its timed saves and loads, and this long for searches.
+TIMES_TIMED, SEARCHES_S = 1.5, 180
+ESTIMATE_ERROR = 0.25
 
 
 def _tree_bytes(process):
@@ -65,3 +71,35 @@ def test_overhead_does_not_grow_with_size(benchmark, durabench_dirs, tmp_path):
     small, large = benchmark.pedantic(lambda: (s_per_gib(400 * MIB), s_per_gib(4 * GIB)))
     benchmark.extra_info.update({"s_per_gib_at_400_mib": small, "s_per_gib_at_4_gib": large})
     assert large[0] <= small[0]
+
+
+def test_default_run(benchmark, durabench_dirs, tmp_path, capsys):
+    out = tmp_path / "out.jsonl"
+    command = [sys.executable, "-m", "durabench", "run", durabench_dirs[0], "--out", out]
+
+    def run():
+        started_s = time.monotonic()
+        done = subprocess.run(command, capture_output=True, text=True, timeout=3600)
+        return done, time.monotonic() - started_s
+
+    done, command_s = benchmark.pedantic(run)
+    assert done.returncode == 0, done.stderr
+    *records, end = read_result(out)
+    timings = [record for record in records if isinstance(record, Timing)]
+    timed_s = sum(timing.durable_s + timing.restore_s for timing in timings)
+    stated = re.search(r"and about (\d+ \w+) if", " ".join(done.stderr.split()))[1]
+    figures = {
+        "command_s": command_s,
+        "timed_s": timed_s,
+        "allowed_s": TIMES_TIMED * timed_s + SEARCHES_S,
+        "estimate_before_the_start_s": parse_duration(stated),
+        "estimate_after_the_first_round_s": end.estimated_s,
+        "rounds": dict(Counter(timing.strategy for timing in timings)),
+        "still_open": done.stdout.count("Still open"),
+    }
+    benchmark.extra_info.update(figures)
+    with capsys.disabled():
+        print("", *(f"{name}: {value}" for name, value in figures.items()), sep="\n")
+    assert command_s <= figures["allowed_s"]
+    assert command_s == pytest.approx(end.estimated_s, rel=ESTIMATE_ERROR)
+    assert command_s == pytest.approx(figures["estimate_before_the_start_s"], rel=ESTIMATE_ERROR)

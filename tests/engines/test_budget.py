@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -108,3 +109,9 @@ def test_the_time_left_is_the_measured_pace_for_the_states_left_within_the_budge
     assert one_s >= 0.01
     assert allowance.left_s(required=11, optional=5) == pytest.approx(15 * one_s)
     assert allowance.left_s(required=10**9, optional=0) == pytest.approx(3600 - one_s, abs=1)
+
+
+def test_a_search_for_one_failure_ends_there_and_is_otherwise_whole():
+    budget = replace(Budget.by_default(optional_s=60), one_failure=True)
+    assert tried(begun(budget), True, 500, failed=True) == 1
+    assert tried(begun(budget), True, 500) == 500

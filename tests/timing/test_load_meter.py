@@ -9,7 +9,7 @@ import pytest
 
 from durabench.records.schema import Baseline, Timing
 from durabench.records.sizes import KIB, MIB
-from durabench.report.analysis.busy_rounds import Competitor, competitors
+from durabench.records.speed.busy_rounds import Competitor, competitors
 from durabench.storage.filesystems import parse_filesystem
 from durabench.storage.images import image_target
 from durabench.system.processes.children import call_forked, forked

@@ -13,9 +13,10 @@ from durabench.records.result_writer import check_result_path, recordings_of
 from durabench.records.sizes import format_size
 from durabench.report.load.results import load_results
 from durabench.report.render.terminal import recovery_summary
-from durabench.runs.execute import execute, run_follower_rank
+from durabench.runs.execute import execute
 from durabench.runs.outline import outline
 from durabench.runs.plan import Plan
+from durabench.runs.turns import follow
 from durabench.system.linux.cache import disk_usage_bytes
 from durabench.system.processes.teams import Team
 
@@ -27,7 +28,7 @@ def carry_out(plan: Plan, path: Path, dry_run: bool = False, team: Team | None =
     team = team or Team()
     if team.rank:
         if not dry_run:
-            run_follower_rank(plan, team)
+            follow(plan, team)
         raise typer.Exit
     check_result_path(path)
     if lines := outline(plan):

@@ -32,10 +32,12 @@ class Budget:
     #: The time for optional states, which the required ones do not use up. After a failure it also
     #: bounds the required states that are left, since no further state can make the subject safe.
     optional_s: float = math.inf
-    #: Nothing more is tried after a failure.
+    #: Nothing more is tried after a failure, in this search or in any other of the run.
     fail_fast: bool = False
     #: At this time even a recording or a state that has begun is given up.
     interrupt_s: float = math.inf
+    #: This search ends at its first failure, and the run goes on.
+    one_failure: bool = False
 
     @classmethod
     def given(cls, states: float, seconds: float) -> "Budget":
@@ -116,7 +118,7 @@ class Allowance:
 
     @property
     def failed_fast(self) -> bool:
-        return self._failed and self._budget.fail_fast
+        return self._failed and (self._budget.fail_fast or self._budget.one_failure)
 
     @property
     def interrupt_at_s(self) -> float:

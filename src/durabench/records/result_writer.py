@@ -151,9 +151,16 @@ class ResultWriter:
         self.path = path
         self.run = run
         self.records_written = 0
+        #: How long the whole run should take, once it has measured its pace.
+        self.estimated_s: float | None = None
+        self._started_s = time.monotonic()
         self._file = file
         self._notes: set[Note] = set()
         self._outcome_ids = itertools.count(1)
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_s
 
     def append(self, record: _R) -> _R:
         """Store the record, and return it as stored: an outcome gets its id here.
@@ -185,7 +192,6 @@ def result_file(path: Path, run: Run) -> Iterator[ResultWriter]:
         file = path.open("x", encoding="utf-8")
     except OSError as error:
         raise _refusal(path, error.strerror) from None
-    started_s = time.monotonic()
     status: Literal["complete", "interrupted", "failed"] = "failed"
     with file:
         # The lock tells another run with the same --out that this file must not be moved aside.
@@ -199,6 +205,11 @@ def result_file(path: Path, run: Run) -> Iterator[ResultWriter]:
             status = "interrupted"
             raise
         finally:
-            elapsed_s, written = time.monotonic() - started_s, writer.records_written
-            writer.append(End(status=status, elapsed_s=elapsed_s, records_before=written))
+            end = End(
+                status=status,
+                elapsed_s=writer.elapsed_s,
+                records_before=writer.records_written,
+                estimated_s=writer.estimated_s,
+            )
+            writer.append(end)
             os.fsync(file.fileno())

@@ -104,8 +104,13 @@ class Run(_Model):
     label: str = ""
     workload: str = ""
     seed: int = 0
+    #: The rounds of every strategy. An adaptive run gives some of them more, up to ``most_rounds``,
+    #: which is 0 in any other run.
     rounds: Count = 0
+    most_rounds: Count = 0
     bank: BankFacts | None = None
+    #: The flags that give this bank again. A word in capitals stands for a path.
+    bank_flags: list[str] = []
     machine: Machine = Machine()
     strategies: list[StrategyFacts] = []
     #: What it set out to test, so that a search which never ran is missed. The first release did not
@@ -351,6 +356,8 @@ class End(_Model):
     elapsed_s: Seconds
     #: How many records came before this one, so that a lost line is noticed. Older files do not say.
     records_before: Count | None = None
+    #: What the run expected ``elapsed_s`` to be, once it had measured its pace.
+    estimated_s: Seconds | None = None
 
 
 Record = Run | Target | Timing | Baseline | Outcome | Trial | Leak | Note | End

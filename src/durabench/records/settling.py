@@ -5,6 +5,7 @@ stand for those.
 """
 
 import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from durabench.records.cells import Row, SearchResult
@@ -51,8 +52,7 @@ def cell_command(
         words += whole.before_directory if whole else ()
         words.append(directory or _target_argument(target))
     if fault is Fault.CLIENT_LOSS and not is_served(target):
-        restarts = target.mount and target.mount.access == "commands"
-        words += ["--mount", "MOUNT", "--unmount", "UNMOUNT"] if restarts else _OTHER_CLIENT
+        words += _client_flags(target)
     if run.label:
         words += ["--label", run.label]
     if whole:
@@ -118,6 +118,33 @@ def plug_command(search: SearchResult, directory: str = "") -> str:
         f"ssh HOST {shlex.join(write)} > plug.log  "
         f"# Cut the power of HOST, copy the log there, and run: {shlex.join(check)}"
     )
+
+
+def rounds_command(run: Run, target: Target, rows: Sequence[Row], rounds: int) -> str:
+    """Return the command that times some of a run's strategies again, for so many rounds."""
+    words = ["durabench", "run"]
+    if not is_served(target):
+        words.append(_target_argument(target))
+    if target.image or is_served(target):
+        words += ["--fs", target.filesystem]
+    if target.mount and not is_served(target):
+        words += _client_flags(target)
+    if run.label:
+        words += ["--label", run.label]
+    words += run.bank_flags
+    for strategy in dict.fromkeys(row.strategy for row in rows):
+        words += ["--strategy", strategy]
+    formats = list(dict.fromkeys(row.format for row in rows if row.format != "own"))
+    if formats != ["torch"]:
+        words += [word for name in formats for word in ("--format", name)]
+    if rows[0].ranks > 1:
+        words += ["--ranks", str(rows[0].ranks)]
+    return shlex.join([*words, "--rounds", str(rounds)])
+
+
+def _client_flags(target: Target) -> list[str]:
+    restarts = target.mount and target.mount.access == "commands"
+    return ["--mount", "MOUNT", "--unmount", "UNMOUNT"] if restarts else _OTHER_CLIENT
 
 
 def _target_argument(target: Target) -> str:

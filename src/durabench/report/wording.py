@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from durabench.records.digits import ROUNDS_UP, three_digits
 from durabench.records.sizes import format_size
 
 #: What a table shows where it has no value.
@@ -12,8 +13,6 @@ MISSING = "-"
 
 _ELLIPSIS = "..."
 _MINUTE_S, _HOUR_S = 60, 3600
-#: From this share of a power of ten upward, a number rounds up to that power at three digits.
-_ROUNDS_UP = 0.9995
 
 
 def printable(text: str) -> str:
@@ -38,19 +37,12 @@ def shell_word(text: str) -> str:
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
 
 
-def three_digits(value: float) -> str:
-    """Write a number with at least three digits, and never in scientific notation."""
-    if value >= 100 * _ROUNDS_UP:
-        return f"{value:,.0f}"
-    return f"{value:.1f}" if value >= 10 * _ROUNDS_UP else f"{value:.2f}"
-
-
 def duration(time_s: float | None) -> str:
     if time_s is None:
         return MISSING
     if time_s == 0:
         return "0 s"
-    if time_s < _ROUNDS_UP:
+    if time_s < ROUNDS_UP:
         return f"{three_digits(time_s * 1000)} ms"
     if time_s < 2 * _MINUTE_S:
         return f"{three_digits(time_s)} s"

@@ -33,6 +33,8 @@ class Candidate(ABC):
     pace: Pace | None = field(default=None, kw_only=True)
     #: What is crashed besides its ordinary saves. The control run and the probes find these.
     scenarios: tuple[Scenario, ...] = field(default=(), kw_only=True)
+    #: Under the default budget, its searches finish their bounds and try no optional states.
+    bound_only: bool = field(default=False, kw_only=True)
 
     def places(self, fault: Fault) -> tuple[Storage, ...]:
         if fault in MOUNT_FAULTS and not mount_faults_of(self.storage.target):

@@ -1,4 +1,4 @@
-"""How long a plan should take. The control runs replace the assumed pace with each strategy's own."""
+"""How long searches should take. The control runs replace the assumed pace with each strategy's own."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,9 +7,9 @@ from durabench.engines.costs import Pace
 from durabench.engines.lanes import lanes_that_fit
 from durabench.engines.search import PlannedSearch, StatesTried
 from durabench.records.schema import Event
-from durabench.records.verdicts import Fault
+from durabench.records.verdicts import DEFAULT_FAULTS, EngineName, Fault
 from durabench.runs.candidates import Candidate, StrategyCandidate
-from durabench.runs.plan import Plan, SearchSettings
+from durabench.runs.plan import SearchSettings
 from durabench.runs.policy import searches_for
 from durabench.runs.survey.jobs import control_job, survey_jobs
 from durabench.subjects.strategy import StrategySubject
@@ -26,6 +26,12 @@ _PASSES_TO_JUDGE = 3
 _SAVES_IN_A_PROGRAM = 5
 #: Lanes share the disk and the memory bus, so a search speeds up by their number to this power.
 _LANES_POWER = 0.75
+#: A search that fails tries about so many states, one at a time, to find and shrink its failure.
+_STATES_TO_FAIL = 8
+#: A filesystem with no journal writes each change by itself, so the bound has this many times the cuts.
+_STATES_WITHOUT_JOURNAL = 10
+#: The probes of a strategy that is no recipe take about as long as so many control runs.
+_CONTROLS_IN_PROBES = 6
 
 
 def assumed_pace(saves: int, size_bytes: int) -> Pace:
@@ -84,6 +90,22 @@ def _pace_of(candidate: Candidate) -> Pace:
     return assumed_pace(1, size_bytes=0)
 
 
+def should_fail(candidate: Candidate, fault: Fault) -> bool:
+    """Whether a built-in strategy is expected to fail. This guides estimates and never a verdict."""
+    if not (isinstance(candidate, StrategyCandidate) and candidate.strategy.snippet):
+        return False
+    strategy = candidate.strategy
+    if fault is not Fault.POWER_CUT:
+        return strategy.in_place and fault in DEFAULT_FAULTS
+    # Without a journal, a rename over the old file can lose both versions.
+    unprotected = candidate.storage.target.journal is False and strategy.keeps == 1
+    return unprotected or not (strategy.proven or strategy.users_own)
+
+
+def may_be_safe(candidate: Candidate, settings: SearchSettings) -> bool:
+    return not any(should_fail(candidate, fault) for fault in settings.faults)
+
+
 def search_s(planned: PlannedSearch, candidate: Candidate) -> float:
     if planned.skip_reason:
         return 0
@@ -95,6 +117,11 @@ def search_s(planned: PlannedSearch, candidate: Candidate) -> float:
     ):
         pace = _scenario_pace(pace, candidate, subject)
     cost = planned.engine.cost(planned.fault, pace)
+    if planned.budget.one_failure and should_fail(candidate, planned.fault):
+        ends = planned.scenario or planned.second_opinion
+        return 0 if ends else cost.recording_s + _STATES_TO_FAIL * cost.state_s
+    if planned.engine.name is EngineName.BLOCK and planned.storage.target.journal is False:
+        cost = replace(cost, required_states=_STATES_WITHOUT_JOURNAL * cost.required_states)
     lanes = lanes_that_fit(subject, planned.storage)
     return planned.budget.expected_s(replace(cost, state_s=cost.state_s / lanes**_LANES_POWER))
 
@@ -122,6 +149,8 @@ def survey_s(candidate: StrategyCandidate, settings: SearchSettings) -> float:
         pace = assumed_pace(saves, job.bank.size_bytes)
         each_s = saves * _SMALL_SAVE_S + job.checked * _SMALL_LOAD_S
         times_s.append(pace.writing_s + pace.judging_s + each_s)
+    if settings.faults and not candidate.strategy.stateless:
+        times_s.append(_CONTROLS_IN_PROBES * times_s[0])
     return times_s[0] + min(sum(times_s[1:]), settings.budget.interrupt_s)
 
 
@@ -134,23 +163,5 @@ def searches_s(candidate: Candidate, fault: Fault, settings: SearchSettings) -> 
     )
 
 
-def timing_s(plan: Plan) -> float:
-    """Return the time for all that is done with the bank at its full size."""
-    if not (timing := plan.timing):
-        return 0
-    passes, sustained_s = 0.0, 0.0
-    for candidate in plan.strategy_candidates:
-        # A round makes the bank, saves until it rotates, and restores. A kill is much the same.
-        passes += (timing.rounds + timing.kills) * (candidate.strategy.keeps + 2)
-        # Each round also has two baselines, which the strategies share.
-        passes += 2 * timing.rounds / len(plan.strategies)
-        if candidate.strategy.name in timing.sustained:
-            sustained_s += timing.sustain_s
-    return passes * timing.bank.size_bytes / ASSUMED_BYTES_PER_S + sustained_s
-
-
-def plan_s(plan: Plan) -> float:
-    faults = plan.searches.faults
-    searching = (searches_s(c, fault, plan.searches) for c in plan.candidates for fault in faults)
-    surveying = (survey_s(candidate, plan.searches) for candidate in plan.strategy_candidates)
-    return timing_s(plan) + sum(surveying) + sum(searching)
+def all_searches_s(candidates: Sequence[Candidate], settings: SearchSettings) -> float:
+    return sum(searches_s(c, fault, settings) for fault in settings.faults for c in candidates)

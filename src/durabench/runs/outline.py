@@ -4,8 +4,10 @@ import math
 
 from durabench.banks.spec import BankSpec
 from durabench.records.sizes import format_size
-from durabench.runs import estimate, needs
-from durabench.runs.plan import Plan
+from durabench.records.speed.standings import MOST_ROUNDS
+from durabench.runs import estimate, forecast, needs
+from durabench.runs.carried import most_carried_bytes
+from durabench.runs.plan import Plan, TimingSettings
 from durabench.runs.progress_log import rough_time
 
 
@@ -24,10 +26,7 @@ def outline(plan: Plan) -> list[tuple[str, str]]:
         ("Scratch", ", ".join(t.name for t in targets if not t.asked)),
         ("Strategies", ", ".join(names)),
         ("Ranks", f"{ranks.total}, {ranks.local} on this host" if ranks.total > 1 else ""),
-        (
-            "Rounds",
-            f"{timing.rounds}, interleaved with seed {plan.searches.seed}" if timing else "",
-        ),
+        ("Rounds", _rounds(timing, plan.searches.seed) if timing else ""),
         ("Faults", _faults(plan)),
         ("Needs", _needs(plan)),
         *(("Note", f"{note.message} {note.remedy}") for note in plan.notes),
@@ -40,6 +39,13 @@ def _bank(bank: BankSpec) -> str:
     return (
         f"{format_size(bank.size_bytes)}{scale}: {bank.facts().kind}, {len(bank.tensors)} tensors"
     )
+
+
+def _rounds(timing: TimingSettings, seed: int) -> str:
+    more = (
+        f", and up to {MOST_ROUNDS} for those that might be recommended" if timing.adaptive else ""
+    )
+    return f"{timing.rounds}{more}, interleaved with seed {seed}"
 
 
 def _faults(plan: Plan) -> str:
@@ -56,8 +62,10 @@ def _faults(plan: Plan) -> str:
 
 def _needs(plan: Plan) -> str:
     disk_bytes = max(needs.disk_bytes(plan, candidate) for candidate in plan.strategy_candidates)
+    carried_bytes = most_carried_bytes(plan)
+    more = f" (and {format_size(carried_bytes)} more if it is free)" if carried_bytes else ""
     return (
-        f"{format_size(needs.memory_bytes(plan))} of memory, {format_size(disk_bytes)} of disk, "
-        f"and about {rough_time(estimate.plan_s(plan))} "
+        f"{format_size(needs.memory_bytes(plan))} of memory, {format_size(disk_bytes)} of disk{more}, "
+        f"and about {rough_time(forecast.plan_s(plan))} "
         f"if saves run at {estimate.ASSUMED_BYTES_PER_S / 1e9:g} GB/s"
     )

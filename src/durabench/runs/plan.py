@@ -8,6 +8,7 @@ from durabench.engines.budget import Budget
 from durabench.engines.engine import Engine
 from durabench.records.result_writer import now
 from durabench.records.schema import Note, Record, Run, Wanted
+from durabench.records.speed.standings import MOST_ROUNDS
 from durabench.records.verdicts import Fault
 from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.storage.storage import Storage
@@ -39,6 +40,10 @@ class TimingSettings:
     sustained: frozenset[str] = frozenset()
     sustain_s: float = 0
     timeout_s: float | None = None
+    #: After ``rounds``, the strategies that might be recommended get more, until they are ranked.
+    adaptive: bool = False
+    #: ``Run.bank_flags`` explains these.
+    bank_flags: tuple[str, ...] = ()
 
     @property
     def limit_s(self) -> float:
@@ -95,6 +100,8 @@ class Plan:
             workload=self.workload,
             seed=self.searches.seed,
             rounds=self.timing.rounds if self.timing else 0,
+            most_rounds=MOST_ROUNDS if self.timing and self.timing.adaptive else 0,
+            bank_flags=list(self.timing.bank_flags) if self.timing else [],
             bank=self.bank.facts() if self.bank else None,
             machine=describe_machine(sorted(libraries)),
             strategies=list(dict.fromkeys(candidate.facts() for candidate in self.candidates)),

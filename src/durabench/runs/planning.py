@@ -10,6 +10,7 @@ from durabench.banks.spec import BankSpec
 from durabench.records.errors import BadInputError
 from durabench.records.schema import HOST, Note
 from durabench.records.sizes import GIB, KIB, parse_duration, parse_size
+from durabench.records.speed.standings import FIRST_ROUNDS
 from durabench.records.verdicts import DEFAULT_FAULTS, Fault
 from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.fitting import fitted
@@ -26,7 +27,7 @@ from durabench.runs.targets import (
     images_on,
     served_on,
 )
-from durabench.runs.workloads import Workload, load_workload
+from durabench.runs.workloads import Workload, built_in, load_workload
 from durabench.storage.facts import warnings
 from durabench.storage.image import hide_mounts_of
 from durabench.storage.mounts.served import Served
@@ -42,6 +43,7 @@ _DEFAULT_SIZE_BYTES, _SMALLEST_BANK_BYTES = 2 * GIB, 4 * KIB
 #: A crash state takes about this many times as long with several ranks.
 _RANKS_SLOWDOWN = 4
 _READ_LIMIT_S = 600.0
+_ROUNDS_WITHOUT_ADAPTING = 3
 _ON_ONE_HOST = Note(
     message="Saves were timed on every host. Faults were made on rank 0's alone, with a process for "
     "each rank and at the crash size."
@@ -57,8 +59,11 @@ _ON_AN_IMAGE = Note(
 )
 
 
-def plan_run(request: Request, team: Team | None = None) -> Plan:
-    """Plan ``run``. Each of torchrun's ranks plans for itself, and they all come to the same plan."""
+def plan_run(request: Request, team: Team | None = None, may_adapt: bool = True) -> Plan:
+    """Plan ``run``. Each of torchrun's ranks plans for itself, and they all come to the same plan.
+
+    A caller that takes the rounds itself cannot adapt their number, and says so with ``may_adapt``.
+    """
     team = team or Team()
     ranks = _ranks(request, team)
     name, workload = load_workload(request.workload)
@@ -69,7 +74,10 @@ def plan_run(request: Request, team: Team | None = None) -> Plan:
     names, formats = request.strategies or workload.strategies, request.formats or workload.formats
     strategies = resolve_all(names, formats, bank, ranks.total)
     budget = request.chosen_budget(_optional_s(workload, strategies, ranks))
+    budget = replace(budget, one_failure=budget.is_default)
     timing = _timing(request, workload, bank, strategies, ranks)
+    if timing.adaptive and not may_adapt:
+        timing = replace(timing, rounds=_ROUNDS_WITHOUT_ADAPTING, adaptive=False)
     places, notes = _run_places(request, workload, team, ranks)
     if team.size == 1:
         # The probes of served mounts come next, and must leave nothing if the run is killed.
@@ -169,7 +177,27 @@ def _timing(
     kills = workload.kills if killed else 0
     rounds = request.rounds or workload.rounds
     timeout_s = request.chosen_timeout_s()
-    return TimingSettings(bank, rounds, kills, frozenset(sustained), sustain_s, timeout_s)
+    return TimingSettings(
+        bank,
+        rounds or FIRST_ROUNDS,
+        kills,
+        frozenset(sustained),
+        sustain_s,
+        timeout_s,
+        adaptive=rounds is None,
+        bank_flags=_bank_flags(request),
+    )
+
+
+def _bank_flags(request: Request) -> tuple[str, ...]:
+    flags: list[str] = []
+    if (workload := request.workload.lower()) != Request.workload:
+        flags += ["--workload", workload if workload in built_in() else "WORKLOAD"]
+    if request.size:
+        flags += ["--size", request.size]
+    if request.from_checkpoint:
+        flags += ["--from-checkpoint", "CHECKPOINT"]
+    return tuple(flags)
 
 
 def _run_places(

@@ -23,12 +23,14 @@ def searches_for(
 
     Each search after the first is there to doubt a pass, and is not needed once one has failed.
     """
-    cell = candidate.cell(storage)
+    cell, budget = candidate.cell(storage), settings.budget
+    bound_only = replace(budget, optional_s=0) if budget.is_default else budget
+    budget = bound_only if candidate.bound_only else budget
 
     def planned(engine: Engine, skip_reason: Judgement | None) -> PlannedSearch:
         subject = candidate.subject_for(engine, fault)
         return PlannedSearch(
-            engine, subject, fault, storage, cell, settings.budget, settings.seed, skip_reason
+            engine, subject, fault, storage, cell, budget, settings.seed, skip_reason
         )
 
     able = [engine for engine in ENGINES.values() if fault in engine.faults]
@@ -61,14 +63,14 @@ def searches_for(
         searches.append(
             replace(planned(_MODEL, _untested(obstacle) if obstacle else None), second_opinion=True)
         )
-    runnable, budget = [search for search in searches if not search.skip_reason], settings.budget
+    runnable = [search for search in searches if not search.skip_reason]
     like = runnable[-1] if fault is Fault.POWER_CUT else runnable[0]
     searches += [
         replace(
             like,
             subject=scenario.subject,
             cell=cell.model_copy(update={"size_bytes": scenario.subject.size_bytes}),
-            budget=replace(budget, optional_s=0) if budget.is_default else budget,
+            budget=bound_only,
             skip_reason=scenario.skip_reason,
             scenario=scenario.name,
         )

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from pathlib import Path
 from durabench.engines.live.engine import LiveEngine
 from durabench.engines.live.refusals import refusal_text
 from durabench.engines.search import PlannedSearch, StatesTried, search
+from durabench.records.cells import Row
 from durabench.records.schema import Event, Leak, Note, Outcome, Record, Trial
 from durabench.records.verdicts import Fault, Reason, Verdict, worst
 from durabench.runs import estimate
@@ -64,6 +65,8 @@ class FaultRunner:
         self._recordings, self._watcher = recordings, watcher
         self._names = (f"s{number}" for number in itertools.count(1))
         self._failed = False
+        #: The cells in which a search has found a failure.
+        self._lost: set[tuple[Row, Fault]] = set()
 
     @property
     def stopped(self) -> bool:
@@ -130,9 +133,36 @@ class FaultRunner:
             yield from found
 
     def kill_at_full_size(self, candidate: StrategyCandidate, timing: TimingSettings) -> None:
-        if timing.kills and not candidate.skip_reason:
+        if self._needs_kills(candidate, timing):
             one_save = replace(candidate, bank=timing.bank, steps=1)
             self._record_search(self._live(one_save, Fault.KILL, LiveEngine(timing.kills)))
+
+    def kill_all_at_full_size(
+        self, candidates: Sequence[StrategyCandidate], timing: TimingSettings
+    ) -> None:
+        wanted = [candidate for candidate in candidates if self._needs_kills(candidate, timing)]
+        for candidate in self._watcher.each("Kills at full size", wanted):
+            self.kill_at_full_size(candidate, timing)
+
+    def _needs_kills(self, candidate: StrategyCandidate, timing: TimingSettings) -> bool:
+        lost = (Row.of(candidate.cell(candidate.storage)), Fault.KILL) in self._lost
+        settled = lost and self._settings.budget.one_failure
+        return bool(timing.kills) and not (candidate.skip_reason or settled)
+
+    def crash_all(
+        self, candidates: Sequence[Candidate], later_s: float = 0, only: Sequence[Fault] = ()
+    ) -> None:
+        """Search under every fault, or ``only`` some. ``later_s`` is the estimate for all that follows."""
+        settings = replace(self._settings, faults=tuple(only or self._settings.faults))
+        estimates_s = [
+            estimate.searches_s(c, f, settings) for f in settings.faults for c in candidates
+        ]
+        for fault in settings.faults:
+            for crashed in self._watcher.each(
+                f"Fault: {fault}", [] if self.stopped else candidates
+            ):
+                self.crash(crashed, fault, left_s=sum(estimates_s) + later_s)
+                del estimates_s[0]
 
     def crash(self, candidate: Candidate, fault: Fault, left_s: float = 0) -> None:
         """``left_s`` is the estimate for these searches and for all that the run does after them."""
@@ -176,7 +206,9 @@ class FaultRunner:
                 self._store(finding)
                 if isinstance(finding, Outcome):
                     found.outcomes.append(finding)
-                    self._failed |= finding.verdict.unsafe
+                    if finding.verdict.unsafe:
+                        self._failed = True
+                        self._lost.add((Row.of(finding), finding.fault))
                 elif isinstance(finding, Trial):
                     found.events = finding.events
         return found

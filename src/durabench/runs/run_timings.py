@@ -6,16 +6,18 @@ Every rank runs this in step. A time is the slowest rank's, and memory and disk 
 import itertools
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from durabench.banks.fingerprint import Fingerprint
 from durabench.records.host_load import HostLoad
 from durabench.records.schema import Baseline, Note, Record, Timing
 from durabench.records.verdicts import EngineName, Fault
 from durabench.runs.candidates import StrategyCandidate
-from durabench.runs.plan import TimingSettings
+from durabench.runs.carried import Carried, OldCheckpoints, can_carry
+from durabench.runs.plan import Plan, TimingSettings
 from durabench.runs.sharing import fresh_for
 from durabench.runs.watcher import Watcher
 from durabench.storage.storage import Storage
@@ -55,20 +57,40 @@ class Sample:
         #: The timings and failures so far, which the caller stores.
         self.records: list[Record] = []
 
-    def prime(self) -> None:
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return self._writer.fingerprint
+
+    @property
+    def step(self) -> int:
+        """The step of the last save."""
+        return self._saved[0].step
+
+    def prime(self, known: Fingerprint | None = None) -> None:
         """Save until the next save replaces an old checkpoint and reuses buffers, as in a long job."""
+        self._start(known)
+        for _ in range(self._strategy.keeps):
+            self.save()
+            self.advance()
+
+    def carry_on(self, last_step: int, known: Fingerprint | None) -> None:
+        """Get ready to replace the checkpoints of an earlier round, which the directory still holds."""
+        # Making this directory flushes the last round's deletions. Its own come after the timed save.
+        elsewhere = self._process.enter_context(self._storage.fresh(0))
+        self._start(known)
+        self._writer.rehearse(elsewhere)
+        self._writer.advance(last_step + 1)
+
+    def _start(self, known: Fingerprint | None) -> None:
         join = self._team.new_group(self._limit_s)
 
         def start() -> None:
             writer = started_saver(
-                self._strategy, self._shard, self._directory, self._limit_s, join
+                self._strategy, self._shard, self._directory, self._limit_s, join, known
             )
             self._writer = self._process.enter_context(writer)
 
         self._team.together(start)
-        for _ in range(self._strategy.keeps):
-            self.save()
-            self.advance()
 
     def save(self) -> None:
         self._saved = self._team.together(self._writer.save)
@@ -104,8 +126,8 @@ class Sample:
 
     def verified(self) -> list[Restored] | None:
         """Load the last save. If that is not what was saved, record the failure and return ``None``."""
-        step, join = self._saved[0].step, self._team.new_group(self._limit_s)
-        saved = (self._strategy, self._shard, self._writer.fingerprint, self._directory, step)
+        step, join = self.step, self._team.new_group(self._limit_s)
+        saved = (self._strategy, self._shard, self.fingerprint, self._directory, step)
         try:
             shards = self._team.together(lambda: restore(*saved, self._limit_s, join))
         except ChildError as error:
@@ -139,11 +161,22 @@ class Sample:
         self.records.append(judgement.outcome(self._cell, Fault.NONE, EngineName.LIVE, point=point))
 
 
-@contextmanager
-def sample(settings: TimingSettings, team: Team, candidate: StrategyCandidate) -> Iterator[Sample]:
-    """Yield a new sample. A save that raises, dies or hangs ends the block, and becomes a record."""
+def _fresh(
+    settings: TimingSettings, team: Team, candidate: StrategyCandidate
+) -> AbstractContextManager[Path]:
     room = room_bytes(candidate.strategy, settings.bank.size_bytes)
-    with fresh_for(team, candidate.storage, room) as directory:
+    return fresh_for(team, candidate.storage, room)
+
+
+@contextmanager
+def sample(
+    settings: TimingSettings, team: Team, candidate: StrategyCandidate, given: Path | None = None
+) -> Iterator[Sample]:
+    """Yield a new sample, in a directory of its own unless one is ``given``.
+
+    A save that raises, dies or hangs ends the block, and becomes a record.
+    """
+    with nullcontext(given) if given else _fresh(settings, team, candidate) as directory:
         current = Sample(settings, team, candidate, directory)
         try:
             yield current
@@ -154,12 +187,29 @@ def sample(settings: TimingSettings, team: Team, candidate: StrategyCandidate) -
 
 
 def time_save(
-    settings: TimingSettings, team: Team, candidate: StrategyCandidate, round_number: int
+    plan: Plan, team: Team, index: int, round_number: int, carried: Carried
 ) -> list[Record]:
-    with sample(settings, team, candidate) as current:
-        current.prime()
-        current.save()
-        current.finish(round_number)
+    """Take one round of the plan's candidate with this index."""
+    settings, candidate = plan.timing, plan.strategy_candidates[index]
+    assert settings
+    old = carried.take(index)
+    with old.removal if old else ExitStack() as removal:
+        directory = (
+            old.directory if old else removal.enter_context(_fresh(settings, team, candidate))
+        )
+        with sample(settings, team, candidate, directory) as current:
+            if old:
+                current.carry_on(old.step, carried.fingerprint)
+            else:
+                current.prime(carried.fingerprint)
+            # A real checkpoint is read anew in each round, and its values may have changed.
+            carried.fingerprint = None if settings.bank.source else current.fingerprint
+            current.save()
+            current.finish(round_number)
+        if isinstance(timing := current.records[-1], Timing) and can_carry(plan, candidate):
+            candidate.storage.evict(directory)
+            left = OldCheckpoints(directory, current.step, removal.pop_all())
+            carried.offer(index, left, timing.extra_memory_bytes or 0)
     return current.records
 
 

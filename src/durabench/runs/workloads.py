@@ -65,7 +65,8 @@ class Workload(BaseModel):
     strategies: Annotated[_Names, Field(min_length=1)] = ["overwrite", "rename+fsync+dirsync"]
     formats: Annotated[_Names, Field(min_length=1)] = ["torch"]
     filesystems: _Names = []
-    rounds: Annotated[int, Field(ge=1, le=_MOST_REPEATS)] = 3
+    #: If this is not given, the run is adaptive.
+    rounds: Annotated[int, Field(ge=1, le=_MOST_REPEATS)] | None = None
     seed: Annotated[int, Field(ge=0, lt=_SEED_LIMIT)] = 0
     faults: Annotated[list[Fault], BeforeValidator(_as_faults)] = list(DEFAULT_FAULTS)
     kills: Annotated[int, Field(ge=0, le=_MOST_REPEATS)] = 1

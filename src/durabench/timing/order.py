@@ -14,3 +14,8 @@ def interleaved(cells: Sequence[_T], rounds: int, seed: int) -> list[tuple[int, 
     """
     chance = random.Random(seed)
     return [(n, cell) for n in range(1, rounds + 1) for cell in chance.sample(cells, len(cells))]
+
+
+def shuffled(cells: Sequence[_T], round_number: int, seed: int) -> list[_T]:
+    """Return the order of a round whose cells were not known beforehand."""
+    return random.Random(f"{seed} {round_number}").sample(cells, len(cells))

@@ -39,15 +39,22 @@ class Saved:
 class TimedWriter:
     """The parent's handle on the child process that saves."""
 
-    def __init__(self, child: Child, directory: Path, timeout_s: float) -> None:
+    def __init__(
+        self, child: Child, directory: Path, timeout_s: float, known: Fingerprint | None
+    ) -> None:
         self._child = child
         self._directory = directory
         self._timeout_s = timeout_s
-        self.fingerprint: Fingerprint = child.receive(timeout_s)
+        self.fingerprint: Fingerprint = child.receive(timeout_s) or known
 
-    def advance(self) -> None:
-        """Move the bank to its next step, and flush and evict the files of earlier saves."""
-        self._child.channel.send("advance")
+    def rehearse(self, elsewhere: Path) -> None:
+        """Make a tiny save in another directory, so that the next is not the process's first."""
+        self._child.channel.send(elsewhere)
+        self._child.receive(self._timeout_s)
+
+    def advance(self, steps: int = 1) -> None:
+        """Move the bank on, and flush and evict the files of earlier saves."""
+        self._child.channel.send(steps)
         self._child.receive(self._timeout_s)
 
     def save(self) -> Saved:
@@ -94,18 +101,33 @@ def _timed_save(
     return Saved(bank.step, stall_s, ack_s, durable_s, meter.peak_bytes(), phases_s, io_mode)
 
 
-def _serve(channel: Channel, spec: StrategySpec, bank_spec: BankSpec, directory: Path) -> None:
+def _rehearse(spec: StrategySpec, bank: Bank, directory: Path) -> None:
+    one_of_each = {tensor.dtype: (name, tensor) for name, tensor in bank.state.items()}
+    state = {name: tensor.reshape(-1)[:1].clone() for name, tensor in one_of_each.values()}
+    layout = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()}
+    strategy = spec.build(directory, layout)
+    for step in range(spec.keeps + 1):
+        wait_for_acknowledgement(strategy.save(state, step))
+    flush_tree(directory)
+
+
+def _serve(
+    channel: Channel, spec: StrategySpec, bank_spec: BankSpec, directory: Path, digest: bool
+) -> None:
     bank = Bank(bank_spec)
-    fingerprint = Fingerprint(bank)
+    fingerprint = Fingerprint(bank) if digest else None
     placement = placement_of(bank_spec)
     strategy = spec.build(directory, bank_spec.layout)
     meter = MemoryMeter()
     channel.send(fingerprint)
     while True:
-        if channel.receive() == "save":
+        if (order := channel.receive()) == "save":
             channel.send(_timed_save(strategy, bank, placement, directory, meter))
+        elif isinstance(order, Path):
+            _rehearse(spec, bank, order)
+            channel.send(None)
         else:
-            bank.advance(bank.step + 1)
+            bank.advance(bank.step + order)
             evict_tree(directory)
             channel.send(None)
 
@@ -117,12 +139,16 @@ def started_saver(
     directory: Path,
     timeout_s: float,
     join_group: Callable[[], None],
+    known: Fingerprint | None = None,
 ) -> Iterator[TimedWriter]:
-    """Start the child process, yield its handle, and end the process after the block."""
+    """Start the child process, yield its handle, and end the process after the block.
+
+    ``known`` is the bank's fingerprint, if an earlier writer has taken it.
+    """
 
     def body(channel: Channel) -> None:
         join_group()
-        _serve(channel, strategy, bank, directory)
+        _serve(channel, strategy, bank, directory, digest=known is None)
 
     with forked(body) as child:
-        yield TimedWriter(child, directory, timeout_s)
+        yield TimedWriter(child, directory, timeout_s, known)

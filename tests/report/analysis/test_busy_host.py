@@ -4,10 +4,10 @@ import pytest
 
 from durabench.records.host_load import HostLoad
 from durabench.records.sizes import GIB, MIB
-from durabench.report.analysis.busy_rounds import Competitor, competitors
+from durabench.records.speed.busy_rounds import Competitor, competitors
+from durabench.records.speed.intervals import Ranking
 from durabench.report.analysis.checks import check
 from durabench.report.analysis.comparison import compare, compare_within
-from durabench.report.analysis.intervals import Ranking
 from durabench.report.analysis.recommendations import recommend
 from durabench.report.analysis.warnings import all_warnings
 from durabench.report.load.results import load_results

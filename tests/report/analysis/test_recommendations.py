@@ -106,7 +106,8 @@ def test_a_win_within_the_noise_is_called_one(tmp_path):
         (recommendation,) = recommend(loaded(tmp_path, records + crashed("a") + crashed("b")))
         return recommendation.soonest_durable.doubt
 
-    assert doubt(1.01) == "too close to call"
+    assert doubt(1.01) == "tied"
+    assert doubt(1.01, jitter=(1, 1.3, 0.7, 1.2, 0.8)) == "too close to call"
     assert doubt(2, jitter=(1, 1.01, 0.99)) == "too few rounds"
     assert doubt(2) is None
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from durabench.records.cells import CellResult, Level
 from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
+from durabench.records.speed.intervals import FEWEST_ROUNDS
 from durabench.report.analysis.comparison import Comparison
-from durabench.report.analysis.intervals import FEWEST_ROUNDS
 from durabench.report.analysis.verdict_changes import Direction
 from durabench.report.labels import cell_title, verdict_words
 from durabench.report.wording import listed

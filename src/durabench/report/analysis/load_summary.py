@@ -5,7 +5,7 @@ from statistics import median
 from typing import Self
 
 from durabench.records.results import ResultFile
-from durabench.report.analysis.busy_rounds import Competitor, competitors, shares
+from durabench.records.speed.busy_rounds import Competitor, competitors, shares
 from durabench.report.wording import counted, listed
 
 #: Even a quiet machine has a busy moment, so a run counts as busy only beyond this share of its rounds.

@@ -7,17 +7,16 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from durabench.records.cells import Level, Row
+from durabench.records.prospects import beyond_recommending, safe_on_the_client
+from durabench.records.results import ResultFile
 from durabench.records.schema import MountFacts
+from durabench.records.speed.fair_times import fair_times, taken_in_turns
+from durabench.records.speed.intervals import Ranking
+from durabench.records.speed.standings import confidence_for, standing
 from durabench.records.targets import why_not_durable
 from durabench.records.verdicts import Fault
-from durabench.report.analysis.fair_times import fair_ranking, fair_times, taken_in_turns
-from durabench.report.analysis.intervals import Ranking
 from durabench.report.analysis.mount_causes import client_keeps_data
-from durabench.report.analysis.mount_limits import (
-    beyond_recommending,
-    cause_in_the_client,
-    safe_on_the_client,
-)
+from durabench.report.analysis.mount_limits import cause_in_the_client
 from durabench.report.analysis.mounts import server_loses_flushed_data
 from durabench.report.analysis.timings import (
     Measure,
@@ -36,10 +35,12 @@ class FastestStrategy:
 
     timings: StrategyTimings
     measure: Measure
-    #: The next fastest safe strategy, if the rounds do not show that it is really slower.
+    #: The nearest rival that the rounds do not show to be slower. One that ties comes last.
     close_second: StrategyTimings | None = None
     #: Why the rounds do not show that.
     doubt: Ranking | None = None
+    #: Every rival that is neither shown to be slower nor shown to tie.
+    unranked: tuple[StrategyTimings, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,14 @@ def _usefulness(recommendation: Recommendation) -> tuple[bool, bool, int, int, i
 
 
 def _recommend_from(group: TimingGroup, results: Results) -> Recommendation:
-    in_turns = taken_in_turns(results.files_that_timed([group.target]))
+    files = results.files_that_timed([group.target])
     if safe := [t for t in group.strategies if results.safety.level_of(t.row) is Level.SAFE]:
-        least_stall = _fastest(safe, "stall_s", in_turns)
-        return Recommendation(group, least_stall, _fastest(safe, "durable_s", in_turns))
+        least_stall = _fastest(safe, "stall_s", files)
+        return Recommendation(group, least_stall, _fastest(safe, "durable_s", files))
     facts = results.targets[group.target].mount
     if facts and (usable := _usable_on_a_mount(group, facts, results)):
         measure = measure_of_arrival(usable)
-        both = _fastest(usable, "stall_s", in_turns), _fastest(usable, measure, in_turns)
+        both = _fastest(usable, "stall_s", files), _fastest(usable, measure, files)
         doubted = [one.timings for one in both if _may_skip_a_flush(one.timings.row, results)]
         careful = [t for t in usable if doubted and _is_proven(t.row, results)]
         fallback = min(careful, key=lambda timings: timings.median_s(measure), default=None)
@@ -147,15 +148,12 @@ def _why_none_is_safe(group: TimingGroup, results: Results) -> str:
 
 
 def _fastest(
-    strategies: list[StrategyTimings], measure: Measure, in_turns: bool
+    strategies: list[StrategyTimings], measure: Measure, files: list[ResultFile]
 ) -> FastestStrategy:
-    best, *others = sorted(strategies, key=lambda timings: timings.median_s(measure))
-    if not others:
-        return FastestStrategy(best, measure)
-    second = others[0]
-    ranking = fair_ranking(*(fair_times(t.measured(measure), in_turns) for t in (second, best)))
-    if ranking is Ranking.SLOWER:
-        return FastestStrategy(best, measure)
-    # The medians and the interval can disagree about which is faster, and then neither is trusted.
-    doubt = Ranking.TOO_CLOSE if ranking is Ranking.FASTER else ranking
-    return FastestStrategy(best, measure, second, doubt)
+    in_turns = taken_in_turns(files)
+    times = {timings: fair_times(timings.measured(measure), in_turns) for timings in strategies}
+    found = standing(times, confidence_for(file.run for file in files))
+    if not found.doubts:
+        return FastestStrategy(found.leader, measure)
+    second = next(iter(found.open or found.doubts))
+    return FastestStrategy(found.leader, measure, second, found.doubts[second], tuple(found.open))

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from durabench.records.cells import Level
 from durabench.records.schema import Target
+from durabench.records.speed.fair_times import FairTimes, fair_ranking, fair_times, taken_in_turns
+from durabench.records.speed.intervals import Ranking
 from durabench.records.targets import is_served, why_not_durable
-from durabench.report.analysis.fair_times import FairTimes, fair_ranking, fair_times, taken_in_turns
-from durabench.report.analysis.intervals import Ranking
 from durabench.report.analysis.timings import (
     StrategyTimings,
     TimingGroup,

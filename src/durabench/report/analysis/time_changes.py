@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from durabench.report.analysis.fair_times import FairTimes, fair_ranking, fair_times, taken_in_turns
-from durabench.report.analysis.intervals import Ranking, Ratio, ratio
+from durabench.records.speed.fair_times import FairTimes, fair_ranking, fair_times, taken_in_turns
+from durabench.records.speed.intervals import Ranking, Ratio, ratio
 from durabench.report.analysis.timings import Measure, TimingGroup, timing_groups
 from durabench.report.labels import flush_word, strategy_name
 from durabench.report.load.results import Results

@@ -14,8 +14,8 @@ from durabench.records.cells import Row
 from durabench.records.results import ResultFile
 from durabench.records.schema import Baseline, Timing
 from durabench.records.sizes import format_size
-from durabench.report.analysis.fair_times import Measured
-from durabench.report.analysis.intervals import TICK_S
+from durabench.records.speed.fair_times import Measured
+from durabench.records.speed.intervals import TICK_S
 from durabench.report.load.results import Results
 
 #: The name of a field of ``Timing`` by which strategies can be ranked.

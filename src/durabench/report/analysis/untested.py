@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from durabench.records.cells import CellResult, Row, SearchResult
+from durabench.records.prospects import beyond_recommending
 from durabench.records.safety import Safety
 from durabench.records.verdicts import EngineName, Fault, Reason
-from durabench.report.analysis.mount_limits import beyond_recommending
 
 _MOST_GAPS_PER_CELL = 2
 

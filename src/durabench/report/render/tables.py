@@ -7,7 +7,7 @@ import pandas as pd
 from durabench.phases import Phase
 from durabench.records.results import ResultFile
 from durabench.records.schema import Outcome, Timing
-from durabench.report.analysis.busy_rounds import competitors, shares
+from durabench.records.speed.busy_rounds import competitors, shares
 from durabench.report.load.results import Results
 
 #: The phases that have a column. The other two are left out because only the durable writer measures them.

@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 from durabench.records.cells import CellResult
+from durabench.records.speed.fair_times import taken_in_turns
+from durabench.records.speed.intervals import CONFIDENCE, FEWEST_ROUNDS, Ranking
 from durabench.report.analysis.checks import RegressionCheck
 from durabench.report.analysis.comparison import Comparison, TargetPair
 from durabench.report.analysis.coverage import search_groups
-from durabench.report.analysis.fair_times import taken_in_turns
-from durabench.report.analysis.intervals import CONFIDENCE, FEWEST_ROUNDS, Ranking
 from durabench.report.analysis.load_summary import LoadSummary
 from durabench.report.analysis.time_changes import TimeChange
 from durabench.report.analysis.verdict_changes import Direction

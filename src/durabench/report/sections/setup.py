@@ -1,7 +1,7 @@
 """What was run, on which machine and on which storage."""
 
 from durabench.records.results import ResultFile
-from durabench.records.schema import BankFacts, Target
+from durabench.records.schema import BankFacts, Run, Target
 from durabench.report.analysis.load_summary import LoadSummary
 from durabench.report.blocks import Section, Table, TableRow
 from durabench.report.load.results import Results
@@ -49,7 +49,7 @@ def _main_facts(file: ResultFile) -> dict[str, str]:
         "Command": run.command,
         "Workload": run.workload,
         "Bank": _bank_in_full(run.bank) if run.bank else "",
-        "Rounds": str(run.rounds or ""),
+        "Rounds": _rounds(run),
         "Seed": str(run.seed),
         "System": machine.system,
         "Kernel": machine.kernel,
@@ -58,6 +58,12 @@ def _main_facts(file: ResultFile) -> dict[str, str]:
         "Memory": size(machine.memory_bytes) if machine.memory_bytes else "",
         "Host load": str(LoadSummary.of(file)) if file.timings else "",
     }
+
+
+def _rounds(run: Run) -> str:
+    if run.most_rounds:
+        return f"{run.rounds} to {run.most_rounds}, as needed"
+    return str(run.rounds or "")
 
 
 def target_facts(target: Target) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from durabench.records.cells import Level
-from durabench.report.analysis.intervals import CONFIDENCE, FEWEST_ROUNDS, Ranking, ratio
+from durabench.records.speed.intervals import CONFIDENCE, FEWEST_ROUNDS, Ranking, ratio
 from durabench.report.analysis.storage_rankings import Entrant, StorageRanking, against
 from durabench.report.blocks import Block, Line, Table, TableEntry, TableRow, Tone
 from durabench.report.labels import strategy_name

@@ -9,7 +9,7 @@ from durabench.phases import Phase
 from durabench.records.cells import Level
 from durabench.records.safety import Safety
 from durabench.records.schema import Target, Timing
-from durabench.report.analysis.intervals import TICK_S
+from durabench.records.speed.intervals import TICK_S
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup
 from durabench.report.labels import strategy_name
 from durabench.report.render.plots import canvas

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from durabench.records.cells import Level
 from durabench.records.safety import Safety
-from durabench.report.analysis.intervals import TICK_S
+from durabench.records.speed.intervals import TICK_S
 from durabench.report.analysis.recommendations import Recommendation, is_plain_torch_save
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup, measure_of_arrival
 from durabench.report.labels import flush_word, strategy_name

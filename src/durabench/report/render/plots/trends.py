@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
 from durabench.records.sizes import GIB, MIB
-from durabench.report.analysis.intervals import TICK_S
+from durabench.records.speed.intervals import TICK_S
 from durabench.report.analysis.timings import StrategyTimings, sustained_runs, timed_strategies
 from durabench.report.labels import row_name, strategy_name, target_title
 from durabench.report.load.results import Results

@@ -3,10 +3,11 @@
 from collections import defaultdict
 
 from durabench.records.cells import Row, SearchResult
+from durabench.records.prospects import faults_survived
 from durabench.records.safety import Safety
+from durabench.records.speed.intervals import Ranking
+from durabench.records.speed.standings import TIE_MARGIN
 from durabench.report.analysis.coverage import Coverage
-from durabench.report.analysis.intervals import Ranking
-from durabench.report.analysis.mount_limits import faults_survived
 from durabench.report.analysis.mounts import on_network
 from durabench.report.analysis.recommendations import FastestStrategy, Recommendation
 from durabench.report.analysis.storage_rankings import storage_rankings
@@ -14,6 +15,7 @@ from durabench.report.analysis.timings import Measure
 from durabench.report.blocks import Block, Line, Table, TableEntry, TableRow, Tone
 from durabench.report.labels import methods_and_sizes, row_name, target_title, with_ranks
 from durabench.report.load.results import Results
+from durabench.report.sections.answers.still_open import still_open
 from durabench.report.sections.answers.within_limits import limit_lines
 from durabench.report.sections.snippets import snippet
 from durabench.report.sections.storage_rankings import winner_line
@@ -27,6 +29,7 @@ _LIMITED_VERBS: dict[Measure, str] = {
     "at_server_s": "at the server in",
 }
 _DOUBTS = {
+    Ranking.TIED: f"ties, to within {TIE_MARGIN:.0%}, with",
     Ranking.TOO_CLOSE: "too close to call against",
     Ranking.TOO_FEW_ROUNDS: "too few rounds to rule out",
     Ranking.BUSY_HOST: "the host was too busy to rule out",
@@ -52,6 +55,7 @@ def what_to_use(recommendations: list[Recommendation], results: Results) -> list
     legend = f"{_STALL} {_evidence(rows, results.safety)}" if rows else _STALL
     blocks.append(Line(legend, aside=True))
     blocks += _why_none(recommendations)
+    blocks += still_open(recommendations, results)
     blocks += map(winner_line, storage_rankings(results))
     blocks += dict.fromkeys(_how_to_call(row, results) for row in rows)
     return blocks

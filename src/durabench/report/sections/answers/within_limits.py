@@ -3,9 +3,10 @@
 from collections import defaultdict
 
 from durabench.records.cells import Level
+from durabench.records.prospects import faults_survived
 from durabench.records.safety import Safety
 from durabench.records.verdicts import Fault
-from durabench.report.analysis.mount_limits import Limit, faults_survived, limits_of
+from durabench.report.analysis.mount_limits import Limit, limits_of
 from durabench.report.analysis.recommendations import Recommendation
 from durabench.report.blocks import Line, Tone
 from durabench.report.labels import parties, row_name, verdict_words, with_ranks

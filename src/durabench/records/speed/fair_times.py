@@ -11,8 +11,8 @@ from statistics import median
 
 from durabench.records.host_load import HostLoad
 from durabench.records.results import ResultFile
-from durabench.report.analysis.busy_rounds import Competitor, competitors
-from durabench.report.analysis.intervals import FEWEST_ROUNDS, Ranking, ratio
+from durabench.records.speed.busy_rounds import Competitor, competitors
+from durabench.records.speed.intervals import CONFIDENCE, FEWEST_ROUNDS, Ranking, ratio
 
 #: A ranking needs nearly all rounds of a set to agree, so this share of busy ones cannot decide it.
 _HARMLESS_BUSY_SHARE = 0.25
@@ -56,8 +56,8 @@ def fair_times(rounds: Sequence[Measured], in_turns: bool) -> FairTimes:
     return FairTimes(all_s, busy=busy > _HARMLESS_BUSY_SHARE * len(rounds))
 
 
-def fair_ranking(new: FairTimes, old: FairTimes) -> Ranking:
+def fair_ranking(new: FairTimes, old: FairTimes, confidence: float = CONFIDENCE) -> Ranking:
     """Say what ``new`` is against ``old``, unless other work could be the reason."""
-    ranking = ratio(new.samples_s, old.samples_s).ranking
+    ranking = ratio(new.samples_s, old.samples_s, confidence).ranking
     slower = {Ranking.SLOWER: new, Ranking.FASTER: old}.get(ranking)
     return Ranking.BUSY_HOST if slower and slower.busy else ranking

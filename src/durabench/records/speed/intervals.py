@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
 
-from durabench.report.wording import three_digits
+from durabench.records.digits import three_digits
 
 CONFIDENCE = 0.95
 #: With this many rounds on each side, an interval can reach that confidence.
@@ -32,6 +32,8 @@ class Ranking(StrEnum):
     FASTER = "faster"
     SLOWER = "slower"
     TOO_CLOSE = "too close to call"
+    #: The interval lies within a margin of no difference. Only a standing of strategies says this.
+    TIED = "tied"
     TOO_FEW_ROUNDS = "too few rounds"
     #: The interval shows a difference, but other work competed with the slower side.
     BUSY_HOST = "unclear: busy host"
@@ -63,12 +65,12 @@ def _factor(value: float) -> str:
     return f"{value:.2g}" if value < _SMALL_RATIO else three_digits(value)
 
 
-def ratio(new_s: Sequence[float], old_s: Sequence[float]) -> Ratio:
+def ratio(new_s: Sequence[float], old_s: Sequence[float], confidence: float = CONFIDENCE) -> Ratio:
     """Return how many times as long ``new_s`` took as ``old_s``."""
     new_s, old_s = _thinned(new_s), _thinned(old_s)
     pairs = sorted(new / old for new in new_s for old in old_s)
     estimate = math.sqrt(statistics.median_low(pairs)) * math.sqrt(statistics.median_high(pairs))
-    k = _critical_count(len(new_s), len(old_s))
+    k = _critical_count(len(new_s), len(old_s), confidence)
     return Ratio(estimate, (pairs[k - 1], pairs[-k]) if k else None)
 
 
@@ -79,13 +81,13 @@ def _thinned(times_s: Sequence[float]) -> list[float]:
 
 
 @cache
-def _critical_count(m: int, n: int) -> int:
+def _critical_count(m: int, n: int, confidence: float) -> int:
     """Return the largest k for which P(U < k) fits in one tail of the confidence interval.
 
     U is Mann and Whitney's statistic for samples of sizes m and n. The interval runs from the k-th
     smallest pairwise ratio to the k-th largest.
     """
-    tail = (1 - CONFIDENCE) / 2
+    tail = (1 - confidence) / 2
     if m * n > _MOST_EXACT_PAIRS:
         # These are the textbook mean and variance of U, and the half is the continuity correction.
         normal = statistics.NormalDist(m * n / 2, math.sqrt(m * n * (m + n + 1) / 12))

@@ -3,7 +3,7 @@ import random
 import pytest
 from scipy.stats import mannwhitneyu
 
-from durabench.report.analysis.intervals import ratio
+from durabench.records.speed.intervals import ratio
 
 
 def noisy(generator, median_s, rounds):

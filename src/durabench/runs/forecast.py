@@ -1,0 +1,97 @@
+"""How long a whole run should take. An adaptive run replaces these guesses after its first round."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from durabench.records.speed.standings import FEWEST_TO_DECIDE, FIRST_ROUNDS
+from durabench.runs import estimate, round_budget
+from durabench.runs.carried import can_carry
+from durabench.runs.plan import Plan
+from durabench.runs.turns import Turn, TurnCost, baseline_turns
+
+#: Making the bank, verifying it and deleting its files take this part of the time of one save.
+_HARNESS_SAVES = 0.5
+#: A kill at full size takes about as long as so many saves and loads.
+_KILL_PASSES = 5
+#: Close rivals usually take about so many rounds to be ranked or shown to tie.
+_USUAL_ROUNDS = 10
+#: The leader of a measure, and its runner-up, are at most about so many strategies in all.
+_USUAL_CONTENDERS = 3
+#: Before anything is measured, a strategy has these further scenarios, as a multiple of its searches.
+_SCENARIOS = 0.5
+
+
+def plan_s(plan: Plan) -> float:
+    """Return the time of a run that has measured nothing yet."""
+    candidates, settings = plan.strategy_candidates, plan.searches
+    searching_s = sum(estimate.survey_s(candidate, settings) for candidate in candidates)
+    searching_s += (1 + _SCENARIOS) * estimate.all_searches_s(plan.candidates, settings)
+    if not (plan.timing and plan.timing.adaptive):
+        return searching_s + fixed_timing_s(plan)
+    hopeful = [n for n, c in enumerate(candidates) if estimate.may_be_safe(c, settings)]
+    contenders = (hopeful or range(len(candidates)))[-_USUAL_CONTENDERS:]
+    return adaptive_s(plan, _assumed_costs(plan), contenders, TurnCost(searching_s), rounds_done=0)
+
+
+def fixed_timing_s(plan: Plan) -> float:
+    """Return the time for all that a run with a set number of rounds does at the bank's full size."""
+    if not (timing := plan.timing):
+        return 0
+    costs = _assumed_costs(plan)
+    later = [_carried_on(plan, turn, cost) for turn, cost in costs.items()]
+    rounds = round_budget.total([*costs.values(), *(timing.rounds - 1) * later])
+    return rounds.whole_s + _kills_s(plan, costs, range(len(plan.candidates))) + _sustained_s(plan)
+
+
+def adaptive_s(
+    plan: Plan,
+    costs: Mapping[Turn, TurnCost],
+    contenders: Collection[int],
+    rest: TurnCost,
+    rounds_done: int,
+) -> float:
+    """Return the time of a whole adaptive run.
+
+    ``costs`` are those of the first round's turns, and ``contenders`` are indices of candidates.
+    ``rest`` is all that the run has taken so far, with the searches that are yet to come.
+    """
+    first = (FIRST_ROUNDS - rounds_done) * list(costs.values())
+    run = round_budget.total([rest, *first, TurnCost(_kills_s(plan, costs, contenders))])
+    further = [_carried_on(plan, Turn(index), costs[Turn(index)]) for index in contenders]
+    targets = {plan.candidates[index].storage for index in contenders}
+    rounds = _USUAL_ROUNDS if len(contenders) > len(targets) else FEWEST_TO_DECIDE
+    for number in range(FIRST_ROUNDS + 1, rounds + 1):
+        longer = round_budget.total([run, *further])
+        if number > FEWEST_TO_DECIDE and not round_budget.affords(plan, longer):
+            break
+        run = longer
+    return run.whole_s + _sustained_s(plan)
+
+
+def _assumed_costs(plan: Plan) -> dict[Turn, TurnCost]:
+    assert plan.timing
+    pass_s = plan.timing.bank.size_bytes / estimate.ASSUMED_BYTES_PER_S
+    costs = {turn: TurnCost((1 + _HARNESS_SAVES) * pass_s) for turn in baseline_turns(plan)}
+    for index, candidate in enumerate(plan.strategy_candidates):
+        whole_s = (candidate.strategy.keeps + 2 + _HARNESS_SAVES) * pass_s
+        costs[Turn(index)] = TurnCost(whole_s, timed_s=2 * pass_s)
+    return costs
+
+
+def _carried_on(plan: Plan, turn: Turn, first: TurnCost) -> TurnCost:
+    """Return the cost of a later turn, which makes no old checkpoints if it can use the last round's."""
+    candidate = plan.strategy_candidates[turn.index]
+    if turn.baseline or not can_carry(plan, candidate):
+        return first
+    return replace(first, whole_s=min(first.whole_s, (2 + _HARNESS_SAVES) * first.timed_s / 2))
+
+
+def _kills_s(plan: Plan, costs: Mapping[Turn, TurnCost], indices: Collection[int]) -> float:
+    assert plan.timing
+    return plan.timing.kills * sum(_KILL_PASSES * costs[Turn(n)].timed_s / 2 for n in indices)
+
+
+def _sustained_s(plan: Plan) -> float:
+    timing, candidates = plan.timing, plan.strategy_candidates
+    assert timing
+    return sum(timing.sustain_s for c in candidates if c.strategy.name in timing.sustained)

@@ -1,0 +1,162 @@
+"""Where a run spends its rounds and its crash states, and what one round hands on to the next."""
+
+import os
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from durabench.records.cells import Level
+from durabench.records.results import ResultFile
+from durabench.records.safety import assess
+from durabench.records.schema import Timing
+from durabench.records.speed.standings import FEWEST_TO_DECIDE, FIRST_ROUNDS, MOST_ROUNDS
+from durabench.records.verdicts import Fault
+from durabench.runs import round_budget
+from durabench.runs.contest import contest, eligible
+from durabench.runs.execute import execute
+from durabench.runs.planning import plan_run
+from durabench.runs.request import Request
+from durabench.runs.turns import Turn, TurnCost, TurnTaker
+from durabench.runs.watcher import Watcher
+from durabench.system.processes.teams import Team
+from tests.report.canned import DISK, crashed, loaded, timings
+
+NOISY = (1, 1.3, 0.7, 1.2, 0.8)
+
+
+def undecided(folder, *records):
+    results = loaded(folder, [DISK, *records])
+    found = contest(results.sources[0].timings, partial(eligible, safety=results.safety))
+    return {row.strategy for row in found.undecided}
+
+
+def test_rounds_go_only_to_safe_strategies_that_are_not_yet_ranked(tmp_path):
+    others = [*timings("unsafe", 0.5, jitter=(1, 1)), *crashed("unsafe", power_cut="lost")]
+    others += [*timings("unknown", 0.5, jitter=(1, 1)), *crashed("unknown", kill=None)]
+    others += [*timings("slow", 9, jitter=(1, 1)), *crashed("slow"), *crashed("a"), *crashed("b")]
+    for rival_s, jitter, expected in [
+        (3, (1, 1), {"a", "b"}),
+        (1.1, NOISY, {"a", "b"}),
+        (3, NOISY, set()),
+        (1, (1, 1.01, 1.02, 1.03, 1.04), set()),
+    ]:
+        pair = [*timings("a", 1, jitter=jitter), *timings("b", rival_s, jitter=jitter)]
+        assert undecided(tmp_path, *others, *pair) == expected
+
+
+def test_a_lone_strategy_gets_enough_rounds_to_be_compared_even_if_it_is_unsafe(tmp_path):
+    lost = crashed("x", kill="lost")
+    assert undecided(tmp_path, *timings("x", 1, jitter=(1, 1)), *lost) == {"x"}
+    assert undecided(tmp_path, *timings("x", 1), *lost) == set()
+
+
+def planned(folder, *strategies, **flags):
+    (folder / "target").mkdir(exist_ok=True)
+    sizes = {"size": "256KiB", "crash_size": "16KiB"}
+    return plan_run(Request([str(folder / "target")], strategies=strategies, **sizes | flags))
+
+
+def test_set_rounds_and_limits_keep_their_meaning(tmp_path):
+    default = planned(tmp_path, "rename")
+    assert (default.header().most_rounds, default.searches.budget.one_failure) == (
+        MOST_ROUNDS,
+        True,
+    )
+    for flags, rounds in [({"rounds": 7}, 7), ({"workload": "quick"}, 4)]:
+        header = planned(tmp_path, "rename", **flags).header()
+        assert (header.rounds, header.most_rounds) == (rounds, 0)
+    assert not planned(tmp_path, "rename", budget="0").searches.budget.one_failure
+
+
+def test_the_budget_grows_with_what_is_timed(tmp_path):
+    plan = planned(tmp_path, "rename")
+    assert round_budget.affords(plan, TurnCost(whole_s=300, timed_s=100))
+    assert not round_budget.affords(plan, TurnCost(whole_s=300, timed_s=80))
+
+
+def carried_out(plan, folder):
+    execute(plan, folder / "result.jsonl")
+    assert os.listdir(folder / "target") == []
+    return ResultFile.read(folder / "result.jsonl")
+
+
+def test_an_unsafe_strategy_gets_few_rounds_and_one_failure(tmp_path):
+    plan = planned(tmp_path, "overwrite", "rename+fsync+dirsync", faults=["kill"])
+    plan = replace(
+        plan, searches=replace(plan.searches, budget=replace(plan.searches.budget, optional_s=0))
+    )
+    result = carried_out(plan, tmp_path)
+    rounds = Counter(timing.strategy for timing in result.timings)
+    assert rounds == {"overwrite": FIRST_ROUNDS, "rename+fsync+dirsync": FEWEST_TO_DECIDE}
+    # A failure is followed by the smallest one like it.
+    assert len([o for o in result.outcomes if o.verdict.unsafe and not o.smallest]) <= 1
+    levels = {c.row.strategy: c.level for c in assess([result]).cells if c.fault is Fault.KILL}
+    assert levels == {"overwrite": Level.UNSAFE, "rename+fsync+dirsync": Level.SAFE}
+    full_size = [o for o in result.outcomes if o.size_bytes == plan.bank.size_bytes]
+    assert {o.strategy for o in full_size if o.fault is Fault.KILL} == {"rename+fsync+dirsync"}
+
+
+def test_a_search_that_the_budget_leaves_out_is_unknown(tmp_path, monkeypatch):
+    monkeypatch.setattr(round_budget, "_SEARCHES_S", -1000)
+    plan = planned(tmp_path, "overwrite", "rename", faults=["kill", "io-error"])
+    # Called proven, it is put off once it has failed, as a rename is on a disk with no journal.
+    overwrite, _ = plan.candidates
+    overwrite = replace(overwrite, strategy=replace(overwrite.strategy, proven=True))
+    result = carried_out(replace(plan, candidates=(overwrite,)), tmp_path)
+    assert len(result.timings) == FEWEST_TO_DECIDE
+    (cell,) = (cell for cell in assess([result]).cells if cell.fault is Fault.IO_ERROR)
+    assert cell.level is Level.UNKNOWN
+    assert "budget ended" in cell.gaps[0].message
+    assert "--strategy overwrite --fault io-error" in cell.gaps[0].command
+
+
+class Logged:
+    """Notes each full save's step, and the bytes that it finds. It drops the save of one step."""
+
+    def __init__(self, build, log, dropped, directory, layout):
+        self.inner, self.directory = build(directory, layout), directory
+        self.log, self.dropped, self.load = log, dropped, self.inner.load
+
+    def save(self, state, step):
+        if max(tensor.numel() for tensor in state.values()) > 1:
+            found = sum(path.stat().st_size for path in self.directory.rglob("*") if path.is_file())
+            with self.log.open("a") as log:
+                log.write(f"{step} {found}\n")
+        return None if step == self.dropped else self.inner.save(state, step)
+
+
+def three_rounds(folder, name, dropped=None):
+    """Return the records, and for each full save its step and how many checkpoints it found."""
+    plan, log, records = planned(folder, name, rounds=3, size="4MiB"), folder / "log", []
+    (candidate,) = plan.candidates
+    spec = replace(
+        candidate.strategy, build=partial(Logged, candidate.strategy.build, log, dropped)
+    )
+    plan = replace(plan, candidates=(replace(candidate, strategy=spec),))
+    with TurnTaker(plan, Team(), records.append, Watcher()) as taker:
+        taker.take("Timing", [Turn(0, number) for number in (1, 2, 3)])
+    assert os.listdir(folder / "target") == []
+    saves = (map(int, line.split()) for line in log.read_text().splitlines())
+    return records, [(step, found // plan.bank.size_bytes) for step, found in saves]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("rename", [(0, 0), (1, 1), (2, 1), (3, 1)]),
+        ("marker", [(0, 0), (1, 1), (2, 2), (3, 2), (4, 2)]),
+        ("rename+async", 3 * [(0, 0), (1, 1)]),
+    ],
+)
+def test_only_a_strategy_with_buffers_is_warmed_up_in_every_round(tmp_path, name, expected):
+    records, saves = three_rounds(tmp_path, name)
+    assert [type(record) for record in records] == 3 * [Timing]
+    assert saves == expected
+
+
+def test_the_last_rounds_checkpoint_never_passes_for_this_rounds(tmp_path):
+    (first, second, third), saves = three_rounds(tmp_path, "rename", dropped=2)
+    assert (type(first), second.verdict, type(third)) == (Timing, "rolled-back", Timing)
+    assert saves[-2:] == [(0, 0), (1, 1)]
