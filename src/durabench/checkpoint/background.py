@@ -202,8 +202,10 @@ def _write(
     output: outputs.Output,
     phases_s: dict[str, float],
 ) -> Receipt:
+    pacer.give_way()
     with timed(phases_s, Phase.SERIALIZE):
-        pickled = PickleToWrite(captured.pickle(pacer.paced), buffer.arrays)
+        parts = captured.pickle().finish(pacer.paced)
+        pickled = PickleToWrite(sum(map(len, parts)), parts.copy, buffer.arrays)
     put_storages = partial(buffer.put, pacer)
     return write_archive(output, pickled, buffer.records, put_storages, phases_s, pacer)
 

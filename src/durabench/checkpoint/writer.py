@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import UntypedStorage
 from zlib_ng.zlib_ng import crc32
 
 from durabench.checkpoint.files import PathOrFile, StrPath, absolute, given_file, is_path
-from durabench.checkpoint.format import archive, pickle_record
+from durabench.checkpoint.format import archive, live_records, pickle_record
 from durabench.checkpoint.format.archive import ZipRecord
 from durabench.checkpoint.format.pickle_record import PickleToWrite
 from durabench.checkpoint.format.pickling import capture
@@ -21,6 +20,7 @@ from durabench.checkpoint.io import outputs
 from durabench.checkpoint.io.outputs import USUAL_PLACING, Output
 from durabench.checkpoint.io.replace import Placing
 from durabench.checkpoint.io.stream import ChunkStream, streaming
+from durabench.checkpoint.runtime.collector import collector_paused
 from durabench.checkpoint.runtime.gil_pacing import GilPacer
 from durabench.phases import FORMER_NAMES, Phase, timed
 
@@ -111,11 +111,14 @@ def _save_zip(
     protocol: int | None = None,
 ) -> None:
     phases_s: dict[str, float] = {}
-    with timed(phases_s, Phase.SERIALIZE):
+    with timed(phases_s, Phase.SERIALIZE), collector_paused():
         captured, contents = capture(obj, pickle_module, protocol)
         records = archive.place_storages(captured.sizes_bytes)
-        pickled = PickleToWrite(captured.pickle(), contents.arrays)
-    put_storages = partial(_put_live, records, contents.storages)
+        code = captured.pickle()
+        pickled = PickleToWrite(code.measure(len(contents.arrays)), code.finish, contents.arrays)
+    put_storages = partial(
+        live_records.put_records, records, contents.storages, captured.on_host(), code.advance
+    )
     write_archive(output, pickled, records, put_storages, phases_s, small_records=small_records)
 
 
@@ -125,7 +128,7 @@ def _save_in_old_format(
     """Let torch write its format from before 1.6, and make that durable."""
     protocol = PROTOCOL if protocol is None else protocol
     # This refuses an object that would not load back, which torch would save.
-    capture(obj, pickle_module, protocol)[0].pickle()
+    capture(obj, pickle_module, protocol)[0].pickle().finish()
     opening = partial(USUAL_PLACING, absolute(file)) if is_path(file) else outputs.in_object(file)
     with opening({}) as opened:
         torch.save(obj, opened, pickle_module, protocol, _use_new_zipfile_serialization=False)  # type: ignore[arg-type]
@@ -187,17 +190,3 @@ def write_stream(
         "direct" if file.direct else "buffered", _PhaseTimes(phases_s)
     )
     return receipt
-
-
-def _put_live(
-    records: list[ZipRecord], storages: list[UntypedStorage], stream: ChunkStream
-) -> list[int]:
-    """Put the storages into the stream straight from the live tensors, and return their CRCs."""
-    crcs = []
-    for record, storage in zip(records, storages, strict=True):
-        if storage.nbytes() != record.size_bytes:
-            raise RuntimeError("A tensor's storage was resized while it was being saved.")
-        stream.put(archive.header(record))
-        crcs.append(stream.put_storage(storage, record.size_bytes))
-        stream.put(archive.trailer(record, crcs[-1]))
-    return crcs

@@ -9,7 +9,10 @@ into place before the pickle is finished.
 """
 
 import struct
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from operator import attrgetter
 from typing import NamedTuple
 
 FOLDER = b"archive/"
@@ -28,9 +31,12 @@ LOCAL_SIGNATURE = b"PK\x03\x04"
 _EXTRA = struct.Struct("<2H")
 _ZIP64_ID, _PADDING_ID = 1, 0x4246
 _LOCAL_ZIP64 = _EXTRA.pack(_ZIP64_ID, 16) + bytes(16)
+_TRAILER_START = b"PK\x07\x08"
 _TRAILER = struct.Struct("<4s3I")
 _WIDE_TRAILER = struct.Struct("<4sI2Q")
-_ENTRY = struct.Struct("<4s6H3I5H2I")
+#: The fields that every entry of the directory has in common, and then the whole entry.
+_ENTRY_START = struct.pack("<4s6H", b"PK\x01\x02", _VERSION, _VERSION, _FLAGS, 0, 0, _DATE)
+_ENTRY = struct.Struct("<16s3I2H10xI")
 _ENTRY_ZIP64 = struct.Struct("<2H3Q")
 _END_ZIP64 = struct.Struct("<4sQ2H2I4Q")
 _END_LOCATOR = struct.Struct("<4sIQI")
@@ -48,23 +54,28 @@ class ZipRecord(NamedTuple):
     end: int
 
 
+#: This takes a tuple of the fields. It is twice as fast as calling the class, which runs Python.
+_new_record = partial(tuple.__new__, ZipRecord)
+
+
 def place(sizes_bytes: Iterable[tuple[bytes, int]], start: int = 0) -> list[ZipRecord]:
     """Lay out records of these names and sizes one after another, from the offset ``start``."""
+    narrow = (LOCAL_HEADER.size + _EXTRA.size, _TRAILER.size)
+    wide = (LOCAL_HEADER.size + _EXTRA.size + len(_LOCAL_ZIP64), _WIDE_TRAILER.size)
     records = []
     for name, size_bytes in sizes_bytes:
-        wide = size_bytes >= ZIP64_FROM_BYTES
-        payload = start + LOCAL_HEADER.size + len(name) + _EXTRA.size
-        if wide:
-            payload += len(_LOCAL_ZIP64)
+        header_bytes, trailer_bytes = wide if size_bytes >= ZIP64_FROM_BYTES else narrow
+        payload = start + header_bytes + len(name)
         payload += -payload % _ALIGNMENT_BYTES
-        end = payload + size_bytes + (_WIDE_TRAILER if wide else _TRAILER).size
-        records.append(ZipRecord(name, size_bytes, start, payload, end))
+        end = payload + size_bytes + trailer_bytes
+        records.append(_new_record((name, size_bytes, start, payload, end)))
         start = end
     return records
 
 
 def place_storages(sizes_bytes: Sequence[int]) -> list[ZipRecord]:
-    return place((b"%bdata/%d" % (FOLDER, key), size) for key, size in enumerate(sizes_bytes))
+    names = map((FOLDER + b"data/%d").__mod__, range(len(sizes_bytes)))
+    return place(zip(names, sizes_bytes, strict=True))
 
 
 def end_of(records: Sequence[ZipRecord]) -> int:
@@ -73,18 +84,37 @@ def end_of(records: Sequence[ZipRecord]) -> int:
 
 def header(record: ZipRecord) -> bytes:
     name, size_bytes, start, payload, _ = record
-    size, zip64 = (_WIDE, _LOCAL_ZIP64) if size_bytes >= ZIP64_FROM_BYTES else (0, b"")
-    extra_bytes = payload - start - LOCAL_HEADER.size - len(name)
+    return name.join(_around_name(len(name), payload - start, size_bytes >= ZIP64_FROM_BYTES))
+
+
+@cache
+def _around_name(name_bytes: int, header_bytes: int, wide: bool) -> tuple[bytes, bytes]:
+    """Return the parts of a header that come before and after the name. Few headers differ in them."""
+    size, zip64 = (_WIDE, _LOCAL_ZIP64) if wide else (0, b"")
+    extra_bytes = header_bytes - LOCAL_HEADER.size - name_bytes
     padding_bytes = extra_bytes - len(zip64) - _EXTRA.size
     fixed = LOCAL_HEADER.pack(
-        LOCAL_SIGNATURE, _VERSION, _FLAGS, 0, 0, _DATE, 0, size, size, len(name), extra_bytes
+        LOCAL_SIGNATURE, _VERSION, _FLAGS, 0, 0, _DATE, 0, size, size, name_bytes, extra_bytes
     )
-    return fixed + name + zip64 + _EXTRA.pack(_PADDING_ID, padding_bytes) + bytes(padding_bytes)
+    return fixed, zip64 + _EXTRA.pack(_PADDING_ID, padding_bytes) + bytes(padding_bytes)
 
 
 def trailer(record: ZipRecord, crc: int) -> bytes:
-    layout = _WIDE_TRAILER if record.size_bytes >= ZIP64_FROM_BYTES else _TRAILER
-    return layout.pack(b"PK\x07\x08", crc, record.size_bytes, record.size_bytes)
+    size_bytes = record.size_bytes
+    layout = _WIDE_TRAILER if size_bytes >= ZIP64_FROM_BYTES else _TRAILER
+    return layout.pack(_TRAILER_START, crc, size_bytes, size_bytes)
+
+
+def frame(view: memoryview, records: Sequence[ZipRecord], crcs: Iterable[int]) -> None:
+    """Write the records' headers and trailers around their payloads, from the view's start."""
+    # This does the work of ``header`` and ``trailer`` in half the time that calls to them would take.
+    origin, last_trailer, done = records[0].start, b"", 0
+    for (name, size, start, payload, _), crc in zip(records, crcs, strict=True):
+        wide, stop = size >= ZIP64_FROM_BYTES, payload - origin
+        view[done:stop] = last_trailer + name.join(_around_name(len(name), payload - start, wide))
+        last_trailer = (_WIDE_TRAILER if wide else _TRAILER).pack(_TRAILER_START, crc, size, size)
+        done = stop + size
+    view[done : done + len(last_trailer)] = last_trailer
 
 
 def directory(records: Sequence[ZipRecord], crcs: Iterable[int]) -> bytes:
@@ -106,19 +136,20 @@ def directory(records: Sequence[ZipRecord], crcs: Iterable[int]) -> bytes:
 
 def file_bytes(records: Sequence[ZipRecord]) -> int:
     """Return the size of the finished file."""
-    entries_bytes = sum(_ENTRY.size + len(record.name) for record in records)
-    entries_bytes += sum(_ENTRY_ZIP64.size for record in records if record.end >= ZIP64_FROM_BYTES)
+    entries_bytes = _ENTRY.size * len(records) + sum(map(len, map(attrgetter("name"), records)))
+    narrow_count = bisect_left(records, ZIP64_FROM_BYTES, key=attrgetter("end"))
+    entries_bytes += _ENTRY_ZIP64.size * (len(records) - narrow_count)
     return end_of(records) + entries_bytes + _END_ZIP64.size + _END_LOCATOR.size + _END.size
 
 
 def _entries(records: Sequence[ZipRecord], crcs: Iterable[int]) -> Iterator[bytes]:
     for (name, size, start, _, end), crc in zip(records, crcs, strict=True):
-        zip64 = b""
-        if end >= ZIP64_FROM_BYTES:
+        if end < ZIP64_FROM_BYTES:
+            yield _ENTRY.pack(_ENTRY_START, crc, size, size, len(name), 0, start) + name
+        else:
             zip64 = _ENTRY_ZIP64.pack(_ZIP64_ID, 24, size, size, start)
-            size = start = _WIDE
-        fields = (_FLAGS, 0, 0, _DATE, crc, size, size, len(name), len(zip64), 0, 0, 0, 0, start)
-        yield _ENTRY.pack(b"PK\x01\x02", _VERSION, _VERSION, *fields) + name + zip64
+            fixed = _ENTRY.pack(_ENTRY_START, crc, _WIDE, _WIDE, len(name), len(zip64), _WIDE)
+            yield fixed + name + zip64
 
 
 def _narrow(number: int) -> int:

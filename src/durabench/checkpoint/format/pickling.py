@@ -2,9 +2,9 @@
 
 Torch takes tens of microseconds to pickle a tensor, which is longer than it takes to copy a small
 one. So the pickler only leaves a mark in the place of each ordinary tensor.
-``CapturedObject.pickle`` later replaces each mark with that tensor's pickle, and a background save
-does so after the caller has gone on. Any other kind of tensor is pickled at once, by its own
-``__reduce_ex__``.
+``PickleCode`` later replaces each mark with that tensor's pickle. A blocking save does so while the
+disk is busy, and a background save after the caller has gone on. Any other kind of tensor is pickled
+at once, by its own ``__reduce_ex__``.
 
 The elements of a large numpy array get a mark of a second kind, at which the finished pickle is cut.
 Marks can be replaced only in a pickle of protocol 2 from Python's own pickler, so no other has any.
@@ -13,9 +13,12 @@ Marks can be replaced only in a pickle of protocol 2 from Python's own pickler, 
 import io
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+import pickletools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from itertools import count, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +30,9 @@ from durabench.checkpoint.format import array_pickles
 from durabench.checkpoint.format.array_pickles import Elements
 from durabench.checkpoint.format.tensor_pickles import (
     PROTOCOL,
+    MarkedTensors,
     TensorEmitter,
+    TensorFacts,
     check_loadable,
     storage_classes,
     stored_as,
@@ -53,48 +58,49 @@ class Contents(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _MarkedTensors:
-    """The marked tensors, with one list for each fact. That is several times faster to gather."""
-
-    identities: list[int]
-    keys: list[int]
-    dtypes: list[torch.dtype]
-    offsets: list[int]
-    shapes: list[torch.Size]
-    strides: list[tuple[int, ...]]
-    requires_grad: list[bool]
-
-
-@dataclass(frozen=True)
 class CapturedObject:
     """Everything about an object but its ``Contents``. Later changes to it have no effect here."""
 
     sizes_bytes: list[int]
-    _locations: list[str]
+    _on_host: bool
     _outline: bytes
     _memo_used: int
-    _marked: _MarkedTensors
+    _marked: MarkedTensors
 
     def on_host(self) -> bool:
-        return self._locations.count("cpu") == len(self._locations)
+        return self._on_host
 
-    def pickle(self, paced: Callable[[Iterable[bytes]], Iterable[bytes]] = iter) -> list[bytes]:
+    def pickle(self) -> "PickleCode":
+        return PickleCode(self._outline, self._memo_used, self._marked)
+
+
+class PickleCode:
+    """The pickle of a captured object, which can be made a few tensors at a time.
+
+    ``measure`` and ``finish`` both refuse a tensor that would not load back.
+    """
+
+    def __init__(self, outline: bytes, memo_used: int, marked: MarkedTensors) -> None:
+        self._outline, self._marked = outline, marked
+        self._to_come = TensorEmitter(memo_used).tensors(marked)
+        self._tensors: list[bytes] = []
+
+    def measure(self, array_count: int) -> int:
+        """Return the length that the finished parts will have together, without making them."""
+        marks_bytes = len(self._marked.keys) * len(_MARK_BYTES)
+        marks_bytes += array_count * len(_ARRAY_MARK_BYTES)
+        return len(self._outline) - marks_bytes + TensorEmitter.size_bytes(self._marked)
+
+    def advance(self, tensor_count: int) -> None:
+        self._tensors += islice(self._to_come, tensor_count)
+
+    def finish(self, paced: Callable[[Iterable[bytes]], Iterable[bytes]] = iter) -> list[bytes]:
         """Return the pickle, cut where arrays belong. ``paced`` wraps the loop over the tensors."""
-        first, *between = self._outline.split(_MARK_BYTES)
-        parts = [first]
-        for tensor, following in zip(paced(self._tensors()), between, strict=True):
-            parts += (tensor, following)
-        return b"".join(parts).split(_ARRAY_MARK_BYTES)
-
-    def _tensors(self) -> Iterator[bytes]:
-        marked, emitter = self._marked, TensorEmitter(self._memo_used)
-        geometry = zip(
-            marked.offsets, marked.shapes, marked.strides, marked.requires_grad, strict=True
-        )
-        rows = zip(marked.identities, marked.keys, marked.dtypes, geometry, strict=True)
-        for identity, key, dtype, view in rows:
-            facts = (dtype, self._locations[key], self.sizes_bytes[key], *view)
-            yield emitter.tensor(identity, key, facts)
+        self._tensors += paced(self._to_come)
+        between = self._outline.split(_MARK_BYTES)
+        pieces = [b""] * (2 * len(between) - 1)
+        pieces[::2], pieces[1::2] = between, self._tensors
+        return b"".join(pieces).split(_ARRAY_MARK_BYTES)
 
 
 def capture(
@@ -110,25 +116,49 @@ def capture(
         kind = _MarkingPickler if as_torch else _ArrayMarkingPickler
         pickler = kind(outline, tensors, arrays, storages)
         pickler.dump(obj)
-        memo_used = len(pickler.memo.copy())
+        memo_used = _memo_used(pickler, outline)
     else:
         protocol = PROTOCOL if protocol is None else protocol
         _dump_unmarked(obj, outline, storages, pickle_module, protocol)
-    dtypes = [tensor.dtype for tensor in tensors]
-    marked = _MarkedTensors(
-        identities=list(map(id, tensors)),
-        keys=list(map(storages.key, map(Tensor.untyped_storage, tensors), dtypes)),
-        dtypes=dtypes,
-        offsets=list(map(Tensor.storage_offset, tensors)),  # type: ignore[arg-type]
-        shapes=[tensor.shape for tensor in tensors],
-        strides=[tensor.stride() for tensor in tensors],
-        requires_grad=[tensor.requires_grad for tensor in tensors],
-    )
+    dtypes = list(map(attrgetter("dtype"), tensors))
+    keys = storages.keys(list(map(Tensor.untyped_storage, tensors)), dtypes)
     found = storages.found
     sizes_bytes = list(map(UntypedStorage.nbytes, found))
-    locations = list(map(_location, found))
-    captured = CapturedObject(sizes_bytes, locations, outline.getvalue(), memo_used, marked)
+    on_host = list(map(attrgetter("device"), found)).count(CPU) == len(found)
+    locations = ["cpu"] * len(found) if on_host else list(map(_location, found))
+    # These loops all run in C. Most tensors have the same facts as some other, so keeping each set
+    # of facts once also leaves little for the garbage collector to walk.
+    facts: Iterator[Any] = zip(
+        dtypes,
+        map(locations.__getitem__, keys),
+        map(sizes_bytes.__getitem__, keys),
+        map(Tensor.storage_offset, tensors),
+        map(attrgetter("shape"), tensors),
+        map(Tensor.stride, tensors),
+        map(attrgetter("requires_grad"), tensors),
+        strict=True,
+    )
+    numbers = defaultdict[TensorFacts, int](count().__next__)
+    fact_numbers = list(map(numbers.__getitem__, facts))
+    marked = MarkedTensors(list(map(id, tensors)), keys, fact_numbers, list(numbers))
+    captured = CapturedObject(sizes_bytes, on_host, outline.getvalue(), memo_used, marked)
     return captured, Contents(found, arrays)
+
+
+def _memo_used(pickler: pickle.Pickler, file: io.BytesIO) -> int:
+    """Return how many slots of its memo the pickler has used, and leave its file as it was.
+
+    The memo gives its length only through a slow copy. So a new list is pickled, which takes the
+    next slot and writes that slot's number.
+    """
+    end = file.tell()
+    pickler.dump([])
+    file.seek(end)
+    written = list(pickletools.genops(file))
+    file.truncate(end)
+    (slot,) = (argument for opcode, argument, _ in written if opcode.name.endswith("PUT"))
+    assert isinstance(slot, int)
+    return slot
 
 
 def _location(storage: UntypedStorage) -> str:
@@ -143,10 +173,22 @@ class _StorageKeys:
         self._dtypes: list[torch.dtype] = []
         self._keys: dict[int, int] = {}
 
+    def keys(self, storages: list[UntypedStorage], dtypes: list[torch.dtype]) -> Sequence[int]:
+        """Return what ``key`` would for each storage. It is faster if none is shared."""
+        first = len(self.found)
+        keys = range(first, first + len(storages))
+        fresh = dict(zip(map(attrgetter("_cdata"), storages), keys, strict=True))
+        if len(fresh) < len(storages) or not fresh.keys().isdisjoint(self._keys.keys()):
+            return list(map(self.key, storages, dtypes))
+        self._keys |= fresh
+        self.found += storages
+        self._dtypes += dtypes
+        return keys
+
     def key(self, storage: UntypedStorage, dtype: torch.dtype) -> int:
-        count = len(self.found)
-        key = self._keys.setdefault(storage._cdata, count)
-        if key != count:
+        new_key = len(self.found)
+        key = self._keys.setdefault(storage._cdata, new_key)
+        if key != new_key:
             if stored_as(dtype) == stored_as(self._dtypes[key]):
                 return key
             if storage.nbytes():
@@ -157,7 +199,7 @@ class _StorageKeys:
                 )
         self.found.append(storage)
         self._dtypes.append(dtype)
-        return count
+        return new_key
 
     def reference(self, obj: Any) -> object:
         """Return the persistent ID that ``torch.save`` gives a storage, or ``None`` for anything else."""
@@ -172,16 +214,18 @@ class _StorageKeys:
         return ("storage", kind, str(key), _location(storage), storage.nbytes() // dtype.itemsize)
 
 
-@cache
-def _ordinary_dtypes() -> frozenset[torch.dtype]:
-    return frozenset({*storage_classes(), *torch.storage._new_dtypes()})
+_ORDINARY_DTYPES = frozenset({*storage_classes(), *torch.storage._new_dtypes()})
+#: A tensor of one of these is not quantized, and is its own conjugate.
+_REAL_DTYPES = frozenset(
+    dtype for dtype in _ORDINARY_DTYPES if not (dtype.is_complex or "torch.q" in str(dtype))
+)
 
 
 def _is_dense(tensor: Tensor) -> bool:
     return (
         (tensor.is_cpu or tensor.is_cuda)
         and tensor.layout is torch.strided
-        and tensor.dtype in _ordinary_dtypes()
+        and tensor.dtype in _ORDINARY_DTYPES
         and not (tensor.is_quantized or tensor.is_nested)
     )
 
@@ -202,20 +246,29 @@ class _MarkingPickler(pickle.Pickler):
         storages: _StorageKeys,
     ) -> None:
         super().__init__(file, PROTOCOL)
-        self._tensors = tensors
+        self._add_tensor = tensors.append
         self._arrays = arrays
         self._storages = storages
 
     def persistent_id(self, obj: Any) -> object:
         kind = type(obj)
-        if kind in _NEVER_TENSORS:
-            return None
         if kind is Tensor:
-            if _is_dense(obj):
-                if not (obj.is_conj() or obj.is_neg() or obj.__dict__ or obj._backward_hooks):
-                    self._tensors.append(obj)
-                    return _MARK
+            # Each question to a tensor adds to the stall, so the usual tensor is asked the fewest.
+            real = (
+                obj.dtype in _REAL_DTYPES
+                and (obj.is_cpu or obj.is_cuda)
+                and obj.layout is torch.strided
+                and not obj.is_nested
+            )
+            if not (real or _is_dense(obj)):
+                return None
+            conjugate = not real and obj.is_conj()
+            if conjugate or obj.is_neg() or obj.__dict__ or obj._backward_hooks:
                 _check_dense(obj)
+                return None
+            self._add_tensor(obj)
+            return _MARK
+        if kind in _NEVER_TENSORS:
             return None
         if kind is Elements:
             self._arrays.append(obj)

@@ -1,14 +1,9 @@
 """The snapshot of a background save. It is laid out like the file, so writing it needs no copy."""
 
-import ctypes
 import os
 import warnings
 import weakref
-from collections import deque
-from collections.abc import Iterable
 from functools import partial
-from itertools import starmap
-from operator import attrgetter
 
 import numpy as np
 import torch
@@ -19,25 +14,17 @@ from durabench.checkpoint.format.archive import ZipRecord
 from durabench.checkpoint.format.array_pickles import Elements
 from durabench.checkpoint.format.pickling import CapturedObject, Contents
 from durabench.checkpoint.io import memory
-from durabench.checkpoint.io.memory import ADDRESSES, AlignedBuffer
+from durabench.checkpoint.io.gathering import Gatherer
+from durabench.checkpoint.io.memory import AlignedBuffer
 from durabench.checkpoint.io.stream import ChunkStream
 from durabench.checkpoint.runtime.gil_pacing import GilPacer
 from durabench.checkpoint.runtime.pool import ThreadPool
 
-_MOST_COPIERS = 8
-_COPY_BYTES = 16 << 20
-#: The caller copies any smaller tensor itself. Threads would spend that time contending for the GIL.
-_SHARED_COPY_BYTES = 32 << 10
 #: These are large because, after each call, a thread may wait a whole switch interval for the GIL.
 _WRITE_BYTES = 16 << 20
 _CRC_BYTES = 64 << 20
 _CUDA_HOST_REGISTER_PORTABLE = 1
 _CUDA_SUCCESS = 0
-
-#: One copy: the target address, the source address, and the number of bytes.
-_Move = tuple[int, int, int]
-#: The same, but with an offset in the buffer as the target.
-_Stretch = tuple[int, int, int]
 
 
 class SnapshotBuffer:
@@ -53,6 +40,7 @@ class SnapshotBuffer:
         self._buffer = AlignedBuffer(1)
         self._unpin: weakref.finalize[[int, AlignedBuffer], SnapshotBuffer] | None = None
         self._tried_pinning = False
+        self._of_storages, self._of_arrays = Gatherer(), Gatherer()
 
     def take(self, captured: CapturedObject, contents: Contents) -> None:
         """Copy the contents. Once this returns, the tensors and arrays are free to change."""
@@ -87,6 +75,7 @@ class SnapshotBuffer:
             self._unpin()
         self.records, self._sizes_bytes, self._buffer, self._unpin = [], [], AlignedBuffer(1), None
         self.arrays, self._tried_pinning = [], False
+        self._of_storages, self._of_arrays = Gatherer(), Gatherer()
 
     def _fit(self, sizes_bytes: list[int], arrays_bytes: int) -> None:
         """Lay out the records for storages of these sizes, and grow the buffer if it is too small."""
@@ -99,41 +88,28 @@ class SnapshotBuffer:
         self.records, self._sizes_bytes = records, sizes_bytes
 
     def _copy_arrays(self, arrays: list[Elements]) -> None:
-        offset, contiguous = archive.end_of(self.records), list[_Stretch]()
+        offset = archive.end_of(self.records)
+        targets, sources, sizes_bytes = [], [], []
         for elements in arrays:
             size_bytes = elements.array.nbytes
             target = self._buffer.view[offset : offset + size_bytes]
             if elements.array.flags.c_contiguous:
-                contiguous.append((offset, elements.array.ctypes.data, size_bytes))
+                targets.append(self._buffer.address + offset)
+                sources.append(elements.array.ctypes.data)
+                sizes_bytes.append(size_bytes)
             else:
                 elements.copy_to(target)
             self.arrays.append(Elements(np.frombuffer(target, np.uint8)))
             offset += size_bytes
-        self._copy(contiguous, offset - archive.end_of(self.records))
+        self._of_arrays.copy(targets, sources, sizes_bytes)
 
     def _copy_from_host(self, records: list[ZipRecord], storages: list[UntypedStorage]) -> None:
-        offsets, sizes = map(attrgetter("payload"), records), map(attrgetter("size_bytes"), records)
-        sources = map(UntypedStorage.data_ptr, storages)
-        self._copy(zip(offsets, sources, sizes, strict=True), archive.end_of(records))
-
-    def _copy(self, stretches: Iterable[_Stretch], total_bytes: int) -> None:
-        """Copy host memory. Large stretches go to the threads in batches of equal size."""
-        view, base = self._buffer.view, self._buffer.address
-        batch, batch_bytes = list[_Move](), 0
-        with ThreadPool(_copiers() if total_bytes > _COPY_BYTES else 0) as pool:
-            for payload, source, size_bytes in stretches:
-                if size_bytes < _SHARED_COPY_BYTES:
-                    view[payload : payload + size_bytes] = ADDRESSES[source : source + size_bytes]
-                    continue
-                target = base + payload
-                while batch_bytes + size_bytes >= _COPY_BYTES:
-                    count = _COPY_BYTES - batch_bytes
-                    pool.submit(partial(_move, [*batch, (target, source, count)]))
-                    target, source, size_bytes = target + count, source + count, size_bytes - count
-                    batch, batch_bytes = [], 0
-                batch.append((target, source, size_bytes))
-                batch_bytes += size_bytes
-            pool.submit(partial(_move, batch))
+        base = self._buffer.address
+        self._of_storages.copy(
+            [base + record.payload for record in records],
+            list(map(UntypedStorage.data_ptr, storages)),
+            [record.size_bytes for record in records],
+        )
 
     def _copy_from_anywhere(self, storages: list[UntypedStorage]) -> None:
         host_records, host_storages, gpus = [], [], set()
@@ -188,12 +164,3 @@ def _unpin(pinned_by: int, buffer: AlignedBuffer) -> None:
     # A forked child has no CUDA context.
     if os.getpid() == pinned_by:
         torch.cuda.cudart().cudaHostUnregister(buffer.address)  # type: ignore[no-untyped-call]
-
-
-def _move(batch: list[_Move]) -> None:
-    deque(starmap(ctypes.memmove, batch), maxlen=0)
-
-
-def _copiers() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return min(len(affinity(0)) if affinity else os.cpu_count() or 1, _MOST_COPIERS)

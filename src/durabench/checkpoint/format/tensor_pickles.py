@@ -5,12 +5,20 @@ this is the module to check when a new release of torch changes its format.
 """
 
 import pickle
-from collections.abc import Sequence
+import struct
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 PROTOCOL = 2  # ``weights_only=True`` reads no other pickle protocol.
+
+#: An instruction with a number of four bytes.
+_INSTRUCTION = struct.Struct("<cI")
+_instruction = _INSTRUCTION.pack
 
 
 @cache
@@ -47,7 +55,19 @@ def check_loadable(
 
 
 #: A tensor's dtype, device, storage size in bytes, offset, shape, strides and ``requires_grad``.
-_TensorFacts = tuple[torch.dtype, str, int, int, tuple[int, ...], tuple[int, ...], bool]
+TensorFacts = tuple[torch.dtype, str, int, int, tuple[int, ...], tuple[int, ...], bool]
+
+
+class MarkedTensors(NamedTuple):
+    """The ordinary tensors of one object, in the order of their places in its pickle."""
+
+    #: Each tensor's ``id``.
+    identities: Sequence[int]
+    #: The key of each tensor's storage.
+    keys: Sequence[int]
+    #: Where each tensor's facts are in ``facts``, which holds no repeats.
+    fact_numbers: Sequence[int]
+    facts: Sequence[TensorFacts]
 
 
 class TensorEmitter:
@@ -61,18 +81,46 @@ class TensorEmitter:
     def __init__(self, memo_used: int) -> None:
         self._next_slot = memo_used
         self._recalls: dict[object, bytes] = {}
-        self._around_key: dict[_TensorFacts, tuple[bytes, bytes]] = {}
 
-    def tensor(self, identity: int, key: int, facts: _TensorFacts) -> bytes:
-        """Return the pickle of one tensor, whose ``id`` is ``identity`` and whose storage has this key."""
-        if recall := self._recalls.get(identity):
-            return recall
-        around = self._around_key.get(facts)
-        if not around:
-            around = self._spell(*facts)
-            # The first result stores names in the memo. Cache the second, which only refers to them.
-            self._around_key[facts] = self._spell(*facts)
-        return self._once(identity, _text(str(key)).join(around))
+    def tensors(self, marked: MarkedTensors) -> Iterator[bytes]:
+        """Yield the pickle of each tensor. One that comes again is a reference to its memo slot."""
+        slots: dict[int, int] = {}
+        around_key: dict[int, tuple[bytes, bytes]] = {}
+        spelled: set[int] = set()
+        rows = zip(marked.identities, marked.keys, marked.fact_numbers, strict=True)
+        for identity, key, number in rows:
+            if identity in slots:
+                yield _instruction(pickle.LONG_BINGET, slots[identity])
+                continue
+            around = around_key.get(number)
+            if not around:
+                around = self._spell(*marked.facts[number])
+                # The first result stores names in the memo. Cache the second, which refers to them.
+                if number in spelled:
+                    around_key[number] = around
+                spelled.add(number)
+            slot = slots[identity] = self._next_slot
+            self._next_slot = slot + 1
+            digits = b"%d" % key
+            length = _instruction(pickle.BINUNICODE, len(digits))
+            store = _instruction(pickle.LONG_BINPUT, slot)
+            yield b"".join((around[0], length, digits, around[1], store))
+
+    @classmethod
+    def size_bytes(cls, marked: MarkedTensors) -> int:
+        """Return the length of all that ``tensors`` yields, or raise what it would, in far less time."""
+        keys, numbers = marked.keys, marked.fact_numbers
+        if len(set(marked.identities)) < len(keys):
+            keys = list(dict(zip(marked.identities, keys, strict=True)).values())
+            numbers = list(dict(zip(marked.identities, numbers, strict=True)).values())
+        # A repeat is one instruction. Any other tensor has one before its key and one at its end.
+        total = _INSTRUCTION.size * (len(marked.keys) + len(keys)) + _digits(keys)
+        emitter = cls(0)
+        for number, count in Counter(numbers).items():
+            total += sum(map(len, emitter._spell(*marked.facts[number])))
+            if count > 1:
+                total += (count - 1) * sum(map(len, emitter._spell(*marked.facts[number])))
+        return total
 
     def _spell(
         self,
@@ -117,6 +165,14 @@ class TensorEmitter:
         self._next_slot += 1
         self._recalls[thing] = pickle.LONG_BINGET + slot
         return spelling + pickle.LONG_BINPUT + slot
+
+
+def _digits(numbers: Sequence[int]) -> int:
+    """Return how many decimal digits the numbers have together."""
+    ordered, total, power = sorted(numbers), len(numbers), 10
+    while longer := len(ordered) - bisect_left(ordered, power):
+        total, power = total + longer, 10 * power
+    return total
 
 
 def _text(text: str) -> bytes:

@@ -44,6 +44,15 @@ class ChunkStream:
         for done, start, count in self._spaces(len(data)):
             self._chunk.view[start : start + count] = data[done : done + count]
 
+    def room(self) -> memoryview:
+        """Return the rest of the current chunk. Write at its start, and then call ``fill``."""
+        return self._chunk.view[self._filled_bytes :]
+
+    def fill(self, size_bytes: int) -> None:
+        """Count so many bytes of the room as put. They must leave some of it over."""
+        assert self._filled_bytes + size_bytes < CHUNK_BYTES
+        self._filled_bytes += size_bytes
+
     def put_storage(self, storage: UntypedStorage, size_bytes: int) -> int:
         """Put a storage's bytes, and return their CRC.
 

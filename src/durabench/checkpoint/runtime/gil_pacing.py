@@ -38,6 +38,10 @@ class GilPacer:
         self._contended = True
         self._began_s = 0.0
 
+    def give_way(self) -> None:
+        """Let the training thread run first. It is still inside ``save`` when the writer starts."""
+        time.sleep(_TURN_S)
+
     def paced(self, items: Iterable[_T]) -> Iterator[_T]:
         """Yield the items, and rest whenever the loop over them has run for a whole turn."""
         self._began_s = time.perf_counter()
