@@ -197,6 +197,8 @@ def _bank_flags(request: Request) -> tuple[str, ...]:
         flags += ["--size", request.size]
     if request.from_checkpoint:
         flags += ["--from-checkpoint", "CHECKPOINT"]
+    if request.device:
+        flags += ["--device", request.device]
     return tuple(flags)
 
 
