@@ -9,25 +9,43 @@ import os
 import shutil
 import subprocess
 import time
-import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import safetensors.torch
 import torch
-import torch.distributed.checkpoint as dcp
 
 import durabench
+from bench.other_writers import LIBRARIES, RIVALS, WRITERS, other_writer
 from durabench.system.linux.cache import evict_tree, flush_tree
-from durabench.system.processes.children import call_forked
+from durabench.system.processes.children import ChildError, call_forked
 
-LIBRARIES = ("torch.save", "safetensors", "dcp")
+OURS = "durabench.save"
 
 _FIO_BLOCK_BYTES = 4 << 20
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _IDLE_PACE_S = 0.25
 _LIMIT_S = 600
+#: A writer that takes this many times as long as the best runs only in the first round.
+_FAR_SLOWER = 1.5
+#: This is usually the best library, so one unlucky round must not retire it.
+_ALWAYS_RUN = "safetensors"
+#: In the first round, a writer is stopped after so many seconds plus so many times fio's time.
+_FIRST_LIMIT_S, _FIRST_LIMIT_FIOS = 5, 10
+
+
+class SaveTimes(NamedTuple):
+    """What became of each contender, by name."""
+
+    #: The times of those that ran in every round, in the order of the rounds.
+    samples_s: dict
+    #: The first round's time of each far slower writer, and our own in that round.
+    retired_s: dict
+    #: The time limit of each writer that had not finished by then.
+    stopped_s: dict
+    #: The reason for each rival that could not run.
+    not_measured: dict
 
 
 def interleaved(contenders, rounds, retired=lambda first_round: ()):
@@ -37,7 +55,8 @@ def interleaved(contenders, rounds, retired=lambda first_round: ()):
     contenders to leave out.
     """
     first_round = {name: contender() for name, contender in contenders.items()}
-    samples = {name: [] for name in contenders if name not in retired(first_round)}
+    left_out = retired(first_round)
+    samples = {name: [] for name in contenders if name not in left_out}
     names = list(samples)
     for number in range(rounds):
         shift = number % len(names)
@@ -46,13 +65,18 @@ def interleaved(contenders, rounds, retired=lambda first_round: ()):
     return samples
 
 
-def _far_from_best(first_round):
-    """Name the libraries that are far slower than the best.
+def _far_from_best(first_s):
+    """Name the writers that are far slower than the best, since only the best are compared with.
 
-    Only the best library is compared with, and with tiny tensors the slowest would take minutes.
+    The libraries have a target of their own, so no rival retires one.
     """
-    best_s = min(first_round[name] for name in LIBRARIES)
-    return [name for name in LIBRARIES if first_round[name] > 4 * best_s]
+
+    def behind(names, others):
+        times_s = [first_s[name] for name in others if name in first_s]
+        limit_s = _FAR_SLOWER * min(times_s)
+        return {name for name in names if first_s.get(name, 0) > limit_s}
+
+    return behind(LIBRARIES.keys() - {_ALWAYS_RUN}, LIBRARIES) | behind(RIVALS, WRITERS)
 
 
 def seconds(action):
@@ -103,11 +127,6 @@ def _fio_s(folder, size_bytes, environment):
     return size_bytes / json.loads(output[output.index(b"{") :])["jobs"][0]["write"]["bw_bytes"]
 
 
-def _dcp_save(state, folder):
-    with warnings.catch_warnings(action="ignore"):
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, sync_files=True), no_dist=True)
-
-
 def new_file_s(save, folder):
     """Return the time that ``save`` takes to make a file in an empty folder."""
     _empty(folder)
@@ -122,41 +141,58 @@ def cold_load_s(load, path, size_bytes):
     return seconds(lambda: load(path))
 
 
-def save_seconds(state, folder, rounds):
+def save_times(state, folder, rounds):
     """Return each contender's times until a new file is durable."""
-    size_bytes, path = _size_bytes(state), folder / "checkpoint"
+    size_bytes = _size_bytes(state)
+    first_limit_s = _FIRST_LIMIT_S + _FIRST_LIMIT_FIOS * _fio_s(folder, size_bytes, {})
+    retired_s, stopped_s, not_measured, started = {}, {}, {}, set()
 
-    def buffered(save):
+    def durable_s(name, limit_s):
         _empty(folder)
         warm_free_memory(size_bytes)
-        return seconds(lambda: (save(state, path), flush_tree(folder)))
+        return writers[name].durable_s(folder, limit_s)
+
+    def other_s(name):
+        """Return the writer's time, or ``None`` if its first round gives none."""
+        if name in started:
+            return durable_s(name, _LIMIT_S)
+        limit_s = _LIMIT_S if name == _ALWAYS_RUN else first_limit_s
+        try:
+            _empty(folder)
+            if why_missing := writers[name].start(folder):
+                not_measured[name] = why_missing
+                return None
+            started.add(name)
+            return durable_s(name, limit_s)
+        except ChildError as error:
+            writers[name].stop()
+            if error.symptoms.hung and name in started and name != _ALWAYS_RUN:
+                stopped_s[name] = limit_s
+            elif name in RIVALS:
+                not_measured[name] = f"it {error}"
+            else:
+                raise
+            return None
+
+    def retired(first_s):
+        timed_s = {name: each_s for name, each_s in first_s.items() if each_s is not None}
+        retired_s.update({name: (timed_s[name], timed_s[OURS]) for name in _far_from_best(timed_s)})
+        left_out = {*retired_s, *stopped_s, *not_measured}
+        for name in left_out:
+            writers[name].stop()
+        return left_out
 
     contenders = {
-        "durabench.save": lambda: new_file_s(partial(durabench.save, state), folder),
+        OURS: lambda: new_file_s(partial(durabench.save, state), folder),
         "fio": lambda: _fio_s(folder, size_bytes, {}),
         "fio on huge pages": lambda: _fio_s(folder, size_bytes, _HUGE_PAGES),
-        "torch.save": lambda: buffered(torch.save),
-        "safetensors": lambda: buffered(safetensors.torch.save_file),
-        "dcp": lambda: buffered(_dcp_save),
+        **{name: partial(other_s, name) for name in WRITERS},
     }
-    return interleaved(contenders, rounds, _far_from_best)
-
-
-def load_seconds(state, folder, rounds):
-    """Return the times of cold loads. Each loader reads a file that its own writer made."""
-    _empty(folder)
-    durabench.save(state, folder / "ours.pt")
-    torch.save(state, folder / "torch.pt")
-    flush_tree(folder)
-
-    def cold(load, name):
-        return cold_load_s(load, folder / name, _size_bytes(state))
-
-    contenders = {
-        "durabench.load": lambda: cold(durabench.load, "ours.pt"),
-        "torch.load": lambda: cold(torch.load, "torch.pt"),
-    }
-    return interleaved(contenders, rounds)
+    with ExitStack() as stack:
+        # A fork makes the next write to every page slow, so all come before the first round.
+        writers = {name: stack.enter_context(other_writer(name, state)) for name in WRITERS}
+        samples_s = interleaved(contenders, rounds, retired)
+    return SaveTimes(samples_s, retired_s, stopped_s, not_measured)
 
 
 def _python_step():

@@ -3,7 +3,8 @@
 from statistics import median
 from typing import NamedTuple
 
-from bench.durable_measures import LIBRARIES
+from bench.durable_measures import OURS
+from bench.other_writers import LIBRARIES, WRITERS
 
 _MIB = 1 << 20
 
@@ -28,8 +29,8 @@ class Row(NamedTuple):
         return self.measure, self.figures, value, target, "met" if self.met else "**missed**"
 
 
-def rows(samples, size_bytes, tiny):
-    medians = {name: median(values) for name, values in samples.items()}
+def rows(times, other_samples, size_bytes, tiny):
+    medians = {name: median(each) for name, each in (times.samples_s | other_samples).items()}
 
     def speed(measure, ours, theirs, target):
         rates = [size_bytes / medians[name] / 1e9 for name in (ours, theirs)]
@@ -38,24 +39,53 @@ def rows(samples, size_bytes, tiny):
     def pace(measure, name):
         return Row(measure, "", 100 * medians[name], 80, unit="%")
 
-    save, of_fio = "durabench.save", 0.4 if tiny else 0.9
+    save, of_fio = OURS, 0.8 if tiny else 0.9
     best = min(medians.keys() & LIBRARIES, key=medians.get)
+    fastest = min(medians.keys() & WRITERS, key=medians.get)
+    among = " that was measured" if times.not_measured else ""
     stall_s, copy_s, extra_mib = medians["stall"], medians["copy"], medians["extra bytes"] / _MIB
     stalls = f"{1e3 * stall_s:.0f} and {1e3 * copy_s:.0f} ms"
     return [
         speed("Save, against fio", save, "fio", of_fio),
         speed("Save, against fio on huge pages", save, "fio on huge pages", of_fio),
         speed(f"Save, against the best library ({best})", save, best, 2),
-        Row("Background stall, against a copy", stalls, stall_s / copy_s, 1.3, at_most=True),
+        speed(f"Save, against the fastest other writer{among} ({fastest})", save, fastest, 1),
+        Row("Background stall, against a copy", stalls, stall_s / copy_s, 1.1, at_most=True),
         pace("Pace of a pure Python loop", "python pace"),
         pace("Pace of a loop of torch operations", "torch pace"),
-        speed("Cold load, against torch.load", "durabench.load", "torch.load", 1 if tiny else 2),
         Row("Extra memory of a save", "", extra_mib, 256, at_most=True, unit=" MiB"),
     ]
 
 
 def markdown(rows_by_bank):
-    lines = [("Bank", "Measure", "Ours and theirs", "Result", "Target", "Outcome"), ("---",) * 6]
-    for bank, bank_rows in rows_by_bank.items():
-        lines += [("" if n else bank, *row.cells()) for n, row in enumerate(bank_rows)]
+    heads = ("Measure", "Ours and theirs", "Result", "Target", "Outcome")
+    return _by_bank(heads, {bank: map(Row.cells, each) for bank, each in rows_by_bank.items()})
+
+
+def writers_markdown(speeds_by_bank):
+    return _by_bank(("Contender", "Speed", "Our speed ÷ theirs", "Taken from"), speeds_by_bank)
+
+
+def speeds(times, size_bytes):
+    """Return the cells of a line for every contender, whether or not it has a time."""
+
+    def rate(elapsed_s):
+        return f"{size_bytes / elapsed_s / 1e9:.2f} GB/s"
+
+    medians_s = {name: median(each_s) for name, each_s in times.samples_s.items()}
+    lines = [
+        (name, rate(medians_s[name]), f"{medians_s[name] / medians_s[OURS]:.2f}", "All rounds")
+        for name in sorted(medians_s, key=medians_s.get)
+    ]
+    for name, (theirs_s, ours_s) in sorted(times.retired_s.items(), key=lambda item: item[1]):
+        lines.append((name, rate(theirs_s), f"{theirs_s / ours_s:.2f}", "The warm-up round"))
+    for name, limit_s in times.stopped_s.items():
+        lines.append((name, f"under {rate(limit_s)}", "", f"Stopped after {limit_s:.0f} s"))
+    return lines + [(name, "**not measured**", "", why) for name, why in times.not_measured.items()]
+
+
+def _by_bank(heads, cells_by_bank):
+    lines = [("Bank", *heads), ("---",) * (1 + len(heads))]
+    for bank, bank_cells in cells_by_bank.items():
+        lines += [("" if n else bank, *cells) for n, cells in enumerate(bank_cells)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

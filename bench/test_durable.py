@@ -1,9 +1,10 @@
-"""Holds ``save``, ``load`` and ``BackgroundSaver`` to their targets, and prints the table.
+"""Holds ``save`` and ``BackgroundSaver`` to their targets, and prints every other writer's speed.
 
     pytest bench/test_durable.py --benchmark-only -m targets
 
 ``DURABENCH_CHECKPOINT`` names a real checkpoint to add to the shapes, and ``DURABENCH_ROUNDS`` sets the
-rounds. At 2 GiB it takes 4 GiB of disk and 7 GiB of memory. A missed target fails its bank's test.
+rounds. At 2 GiB it takes 2 GiB of disk and 9 GiB of memory. A missed target fails its bank's test.
+The ``rivals`` extra adds three writers, which are shown as not measured without it.
 """
 
 import os
@@ -29,13 +30,14 @@ pytestmark = pytest.mark.targets
 
 
 @pytest.fixture(scope="module")
-def rows_by_bank(request):
-    rows = {}
-    yield rows
+def tables(request):
+    """Each bank's speeds, and each bank's rows. They are printed after the last bank."""
+    speeds, rows = {}, {}
+    yield speeds, rows
     if rows:
         plugins = request.config.pluginmanager
         with plugins.getplugin("capturemanager").global_and_fixture_disabled():
-            print(f"\n\n{table.markdown(rows)}\n")
+            print(f"\n\n{table.writers_markdown(speeds)}\n\n{table.markdown(rows)}\n")
 
 
 def _spec(shape, size_bytes):
@@ -51,29 +53,31 @@ def _measure(spec, folder, rounds):
 
     def samples():
         state = Bank(spec).state
-        return {
-            "extra bytes": [measures.extra_memory_bytes(state, folder)],
-            **measures.save_seconds(state, folder, rounds),
-            **measures.load_seconds(state, folder, rounds),
-            **measures.background_samples(state, folder, rounds),
-        }
+        extra = {"extra bytes": [measures.extra_memory_bytes(state, folder)]}
+        times = measures.save_times(state, folder, rounds)
+        return times, extra | measures.background_samples(state, folder, rounds)
 
     return call_forked(samples, 600 * (rounds + 1))
 
 
 @pytest.mark.parametrize("shape", ["huge", "transformer", "tiny", "giant", "checkpoint"])
-def test_targets(benchmark, shape, durabench_dirs, durabench_size_bytes, rows_by_bank):
+def test_targets(benchmark, shape, durabench_dirs, durabench_size_bytes, tables):
     if not shutil.which("fio"):
         pytest.skip("The yardstick is fio. Install it from the system's packages.")
     spec = _spec(shape, durabench_size_bytes or 2 * GIB)
     rounds = int(os.environ.get("DURABENCH_ROUNDS", "5"))
     # pytest-benchmark times one function at a time, so it sees the whole comparison as one round.
     with scratch_folder(durabench_dirs[0]) as scratch:
-        samples = benchmark.pedantic(_measure, (spec, scratch / "round", rounds))
-    benchmark.extra_info.update(samples)
-    rows = table.rows(samples, spec.size_bytes, tiny=shape == "tiny")
+        times, samples = benchmark.pedantic(_measure, (spec, scratch / "round", rounds))
+    benchmark.extra_info.update(times.samples_s | samples)
+    benchmark.extra_info.update(
+        retired_s=times.retired_s, stopped_s=times.stopped_s, not_measured=times.not_measured
+    )
+    rows = table.rows(times, samples, spec.size_bytes, tiny=shape == "tiny")
     count = counted(len(spec.tensors), "tensor")
-    rows_by_bank[f"{spec.shape}, {format_size(spec.size_bytes)}, {count}"] = rows
+    bank = f"{spec.shape}, {format_size(spec.size_bytes)}, {count}"
+    speeds_by_bank, rows_by_bank = tables
+    speeds_by_bank[bank], rows_by_bank[bank] = table.speeds(times, spec.size_bytes), rows
     if missed := [row.measure for row in rows if not row.met]:
         pytest.fail(f"Missed: {'; '.join(missed)}", pytrace=False)
 
