@@ -23,6 +23,8 @@ NAMED = ("torch.load", "safetensors")
 
 #: No rival may look for an accelerator, or ask a cloud's metadata service about this machine.
 _LOCAL_ONLY = {"JAX_PLATFORMS": "cpu", "AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+#: The index of a tensorizer file has a fixed size, so a bank with more tensors takes several files.
+_TENSORIZER_MOST_TENSORS = 2048
 
 
 class Loader(NamedTuple):
@@ -81,17 +83,23 @@ def _load_runai(path):
 def _save_tensorizer(state, path):
     from tensorizer import TensorSerializer
 
-    serializer = TensorSerializer(path)
-    serializer.write_state_dict(state)
-    serializer.close()
+    os.mkdir(path)
+    items = list(state.items())
+    for first in range(0, len(items), _TENSORIZER_MOST_TENSORS):
+        serializer = TensorSerializer(os.path.join(path, str(first)))
+        serializer.write_state_dict(dict(items[first : first + _TENSORIZER_MOST_TENSORS]))
+        serializer.close()
 
 
 def _load_tensorizer(path):
     from tensorizer import TensorDeserializer
 
-    # With its default of one reader, it would leave the disk idle.
-    with TensorDeserializer(path, device="cpu", num_readers=8) as file:
-        return dict(file)
+    state = {}
+    for name in os.listdir(path):
+        # With its default of one reader, it would leave the disk idle.
+        with TensorDeserializer(os.path.join(path, name), device="cpu", num_readers=8) as file:
+            state.update(file)
+    return state
 
 
 def _save_torchsnapshot(state, path):
