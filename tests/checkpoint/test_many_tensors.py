@@ -2,12 +2,14 @@
 
 import gc
 import io
+import os
 import pickletools
 import zipfile
 
 import pytest
 import torch
 from hypothesis import given, settings
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import durabench
 from durabench.checkpoint.format.pickling import capture
@@ -84,6 +86,25 @@ def test_a_snapshot_follows_tensors_that_change_move_or_swap(tmp_path):
         state[3], state[4] = state[4], state[3]
         check()
     assert described(torch.load(path)) == described(state) != described(old)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="It takes Linux.")
+def test_a_mode_of_the_callers_cannot_skip_a_snapshots_copies(tmp_path):
+    class SkippingCopies(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            return None if "_foreach_copy_" in str(operation) else operation(*args, **kwargs or {})
+
+    state, control, cores = many(), [torch.zeros(1), torch.ones(1)], os.sched_getaffinity(0)
+    # With one core, the caller's own thread makes every copy.
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        with durabench.BackgroundSaver() as saver, SkippingCopies():
+            torch._foreach_copy_(control[:1], control[1:])
+            saver.save(state, tmp_path / "a.pt")
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert not control[0]
+    assert described(torch.load(tmp_path / "a.pt")) == described(state)
 
 
 def test_a_saver_leaves_no_view_of_freed_memory_where_a_debugger_would_find_it(tmp_path):

@@ -152,8 +152,8 @@ class _ViewedBatch:
     def __call__(self, sources: Sequence[int]) -> None:
         addresses = list(map(sources.__getitem__, self._numbers))
         # Views that were made in inference mode can be written only in it, and the caller's mode may
-        # differ from one save to the next.
-        with torch.inference_mode():
+        # differ from one save to the next. A mode such as torch's fake tensors would skip the copy.
+        with torch.inference_mode(), torch._C._DisableTorchDispatch():
             if not self._target_views:
                 self._target_views = self._views(self._targets)
             if addresses != self._sources:
