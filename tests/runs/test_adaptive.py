@@ -13,7 +13,8 @@ from durabench.records.safety import assess
 from durabench.records.schema import Timing
 from durabench.records.speed.standings import FEWEST_TO_DECIDE, FIRST_ROUNDS, MOST_ROUNDS
 from durabench.records.verdicts import Fault
-from durabench.runs import round_budget
+from durabench.runs import forecast, round_budget
+from durabench.runs.calibration import calibrated
 from durabench.runs.contest import contest, eligible
 from durabench.runs.execute import execute
 from durabench.runs.planning import plan_run
@@ -160,3 +161,13 @@ def test_the_last_rounds_checkpoint_never_passes_for_this_rounds(tmp_path):
     (first, second, third), saves = three_rounds(tmp_path, "rename", dropped=2)
     assert (type(first), second.verdict, type(third)) == (Timing, "rolled-back", Timing)
     assert saves[-2:] == [(0, 0), (1, 1)]
+
+
+def test_the_first_estimate_follows_a_trial_write(tmp_path):
+    assert not calibrated(planned(tmp_path, "rename")).raw_bytes_per_s
+    plan = calibrated(planned(tmp_path, "rename", size="512MiB", rounds=2, faults=["none"]))
+    assert os.listdir(tmp_path / "target") == []
+    (directory,) = plan.raw_bytes_per_s
+    # At a megabyte a second, the two timed saves alone take this long.
+    slow = replace(plan, raw_bytes_per_s={directory: 1e6})
+    assert forecast.plan_s(plan) < 2 * plan.bank.size_bytes / 1e6 < forecast.plan_s(slow)

@@ -24,6 +24,8 @@ from durabench.subjects.judgement import Judgement
 from durabench.timing.order import shuffled
 
 _CAN_WAIT = (Fault.KILL, Fault.IO_ERROR)
+#: A very large bank can use up the budget alone. Searches that add under this share are made anyway.
+_NEGLIGIBLE_SHARE = 0.05
 _OUT_OF_TIME = Judgement(
     Verdict.UNTESTED,
     detail="The run's budget ended before this search, which came last because the strategy had "
@@ -63,8 +65,7 @@ class AdaptiveRun:
                 break
             self._take("Timing to decide", turns, number)
         self._contest_after_kills()
-        for fault, candidates in put_off.items():
-            self._search_if_affordable(fault, candidates)
+        self._search_if_affordable(put_off)
 
     def _search(self) -> dict[Fault, list[StrategyCandidate]]:
         """Make the searches that can decide something, and return the others.
@@ -88,14 +89,17 @@ class AdaptiveRun:
             put_off[fault] = later
         return put_off
 
-    def _search_if_affordable(self, fault: Fault, candidates: list[StrategyCandidate]) -> None:
-        for candidate in self._watcher.each(f"Fault: {fault}, of the unsafe", candidates):
-            search_s = estimate.searches_s(candidate, fault, self._plan.searches)
-            run = round_budget.total([self._spent(), TurnCost(search_s)])
-            reason = candidate.skip_reason
-            if not round_budget.affords(self._plan, run):
-                reason = reason or _OUT_OF_TIME
-            self._runner.crash(replace(candidate, skip_reason=reason), fault)
+    def _search_if_affordable(self, put_off: dict[Fault, list[StrategyCandidate]]) -> None:
+        search_s = partial(estimate.searches_s, settings=self._plan.searches)
+        all_s = sum(search_s(c, fault) for fault, candidates in put_off.items() for c in candidates)
+        negligible = all_s < _NEGLIGIBLE_SHARE * self._ledger.elapsed_s
+        for fault, candidates in put_off.items():
+            for candidate in self._watcher.each(f"Fault: {fault}, of the unsafe", candidates):
+                run = round_budget.total([self._spent(), TurnCost(search_s(candidate, fault))])
+                reason = candidate.skip_reason
+                if not (negligible or round_budget.affords(self._plan, run)):
+                    reason = reason or _OUT_OF_TIME
+                self._runner.crash(replace(candidate, skip_reason=reason), fault)
 
     def _take(self, title: str, turns: list[Turn], number: int) -> None:
         order = shuffled(turns, number, self._plan.searches.seed)

@@ -9,8 +9,14 @@ from durabench.runs.carried import can_carry
 from durabench.runs.plan import Plan
 from durabench.runs.turns import Turn, TurnCost, baseline_turns
 
-#: Making the bank, verifying it and deleting its files take this part of the time of one save.
-_HARNESS_SAVES = 0.5
+#: Where no trial write was made, the storage is supposed to be this fast.
+ASSUMED_RAW_BYTES_PER_S = 1e9
+#: Serializing through the page cache adds the time of a pass at this speed to a save or a load.
+_COPYING_BYTES_PER_S = 1.7e9
+#: Making the bank, verifying it and deleting its files take as long as a pass at this speed.
+_HARNESS_BYTES_PER_S = 1.7e9
+#: However small the bank is, a turn takes this long to start its processes and flush its directory.
+_TURN_S = 0.1
 #: A kill at full size takes about as long as so many saves and loads.
 _KILL_PASSES = 5
 #: Close rivals usually take about so many rounds to be ranked or shown to tie.
@@ -70,12 +76,22 @@ def adaptive_s(
 
 def _assumed_costs(plan: Plan) -> dict[Turn, TurnCost]:
     assert plan.timing
-    pass_s = plan.timing.bank.size_bytes / estimate.ASSUMED_BYTES_PER_S
-    costs = {turn: TurnCost((1 + _HARNESS_SAVES) * pass_s) for turn in baseline_turns(plan)}
-    for index, candidate in enumerate(plan.strategy_candidates):
-        whole_s = (candidate.strategy.keeps + 2 + _HARNESS_SAVES) * pass_s
-        costs[Turn(index)] = TurnCost(whole_s, timed_s=2 * pass_s)
+    size_bytes, costs = plan.timing.bank.size_bytes, {}
+    for turn in [*baseline_turns(plan), *map(Turn, range(len(plan.candidates)))]:
+        candidate = plan.strategy_candidates[turn.index]
+        raw = plan.raw_bytes_per_s.get(candidate.storage.directory, ASSUMED_RAW_BYTES_PER_S)
+        # Only durabench's own writer and the direct baseline go round the page cache.
+        own_writer = candidate.strategy.snippet and not candidate.strategy.stateless
+        direct = turn.baseline == "direct" if turn.baseline else own_writer
+        pass_s = size_bytes / raw + (0 if direct else size_bytes / _COPYING_BYTES_PER_S)
+        passes, timed = (1, 0) if turn.baseline else (candidate.strategy.keeps + 2, 2)
+        costs[turn] = TurnCost(passes * pass_s + _harness_s(plan), timed * pass_s)
     return costs
+
+
+def _harness_s(plan: Plan) -> float:
+    assert plan.timing
+    return _TURN_S + plan.timing.bank.size_bytes / _HARNESS_BYTES_PER_S
 
 
 def _carried_on(plan: Plan, turn: Turn, first: TurnCost) -> TurnCost:
@@ -83,7 +99,7 @@ def _carried_on(plan: Plan, turn: Turn, first: TurnCost) -> TurnCost:
     candidate = plan.strategy_candidates[turn.index]
     if turn.baseline or not can_carry(plan, candidate):
         return first
-    return replace(first, whole_s=min(first.whole_s, (2 + _HARNESS_SAVES) * first.timed_s / 2))
+    return replace(first, whole_s=min(first.whole_s, first.timed_s + _harness_s(plan)))
 
 
 def _kills_s(plan: Plan, costs: Mapping[Turn, TurnCost], indices: Collection[int]) -> float:

@@ -5,7 +5,7 @@ import math
 from durabench.banks.spec import BankSpec
 from durabench.records.sizes import format_size
 from durabench.records.speed.standings import MOST_ROUNDS
-from durabench.runs import estimate, forecast, needs
+from durabench.runs import forecast, needs
 from durabench.runs.carried import most_carried_bytes
 from durabench.runs.plan import Plan, TimingSettings
 from durabench.runs.progress_log import rough_time
@@ -67,5 +67,11 @@ def _needs(plan: Plan) -> str:
     return (
         f"{format_size(needs.memory_bytes(plan))} of memory, {format_size(disk_bytes)} of disk{more}, "
         f"and about {rough_time(forecast.plan_s(plan))} "
-        f"if saves run at {estimate.ASSUMED_BYTES_PER_S / 1e9:g} GB/s"
+        f"{_speed(plan)}"
     )
+
+
+def _speed(plan: Plan) -> str:
+    if speeds := plan.raw_bytes_per_s.values():
+        return f"if the storage keeps to the {min(speeds) / 1e9:.2g} GB/s of a trial write"
+    return f"if the storage writes {forecast.ASSUMED_RAW_BYTES_PER_S / 1e9:g} GB/s"

@@ -1,7 +1,8 @@
 """All that a run will do, settled and checked before any of it starts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from durabench.banks.spec import BankSpec
 from durabench.engines.budget import Budget
@@ -74,6 +75,8 @@ class Plan:
     workload: str = ""
     label: str = ""
     notes: tuple[Note, ...] = ()
+    #: How fast a trial write was in each directory, for the estimate alone.
+    raw_bytes_per_s: Mapping[Path, float] = field(default_factory=dict)
 
     @property
     def strategy_candidates(self) -> list[StrategyCandidate]:

@@ -71,6 +71,7 @@ def command(
     from durabench.cli.progress import while_planning
     from durabench.cli.running import carry_out
     from durabench.records.result_writer import result_path
+    from durabench.runs.calibration import calibrated
     from durabench.runs.mounts import own_mount
     from durabench.runs.planning import plan_run
     from durabench.runs.request import Request
@@ -105,7 +106,7 @@ def command(
         if not (dry_run or team.rank):
             make_way(path)
         with while_planning("Trying a few saves"):
-            plan = plan_run(request, team)
+            plan = calibrated(plan_run(request, team))
         # torchrun's other ranks are no children of this process, and must see its mounts.
         if team.size == 1:
             hide_mounts_of(plan.storages)
