@@ -12,6 +12,7 @@ from durabench.runs.candidates import Candidate, StrategyCandidate
 from durabench.runs.plan import SearchSettings
 from durabench.runs.policy import searches_for
 from durabench.runs.survey.jobs import control_job, survey_jobs
+from durabench.subjects.failed_load import FailedLoad
 from durabench.subjects.strategy import StrategySubject
 
 #: The estimate of time supposes that a save or a load runs at this speed.
@@ -29,7 +30,9 @@ _LANES_POWER = 0.75
 #: A search that fails tries about so many states, one at a time, to find and shrink its failure.
 _STATES_TO_FAIL = 8
 #: A filesystem with no journal writes each change by itself, so the bound has this many times the cuts.
-_STATES_WITHOUT_JOURNAL = 10
+_STATES_WITHOUT_JOURNAL = 5
+#: A load makes about so many calls that can be failed, however many a save makes.
+_STATES_OF_A_LOAD = 6
 #: The probes of a strategy that is no recipe take about as long as so many control runs.
 _CONTROLS_IN_PROBES = 6
 
@@ -120,6 +123,8 @@ def search_s(planned: PlannedSearch, candidate: Candidate) -> float:
     if planned.budget.one_failure and should_fail(candidate, planned.fault):
         ends = planned.scenario or planned.second_opinion
         return 0 if ends else cost.recording_s + _STATES_TO_FAIL * cost.state_s
+    if isinstance(subject, FailedLoad):
+        cost = replace(cost, required_states=_STATES_OF_A_LOAD)
     if planned.engine.name is EngineName.BLOCK and planned.storage.target.journal is False:
         cost = replace(cost, required_states=_STATES_WITHOUT_JOURNAL * cost.required_states)
     lanes = lanes_that_fit(subject, planned.storage)

@@ -24,7 +24,7 @@ from durabench.system.scratch.folders import scratch_folder
 _SET_UP_S, _MOUNT_S = 0.5, 0.04
 #: A plan has about so many states for each call other than a write. Most leave the same files as an
 #: earlier one, so only this share of them is judged.
-_REQUIRED_PER_CALL, _OPTIONAL_PER_CALL, _JUDGED_SHARE = 2, 16, 0.2
+_REQUIRED_PER_CALL, _OPTIONAL_PER_CALL, _JUDGED_SHARE = 5, 16, 0.2
 
 
 class BlockEngine:

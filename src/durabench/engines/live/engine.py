@@ -54,7 +54,7 @@ class LiveEngine:
 
     def cost(self, fault: Fault, pace: Pace) -> Cost:
         # Each kind of call is failed with several errors, but a flush or close needs no kill.
-        required = 2 * pace.other_calls if fault is Fault.IO_ERROR else pace.other_calls
+        required = 3 * pace.other_calls if fault is Fault.IO_ERROR else pace.other_calls
         optional = min(pace.writes, pace.other_calls) + (required if fault is Fault.IO_ERROR else 0)
         return Cost(pace.writing_s, required, optional, pace.writing_s + pace.judging_s)
 
