@@ -23,7 +23,6 @@ from durabench.runs.watcher import Watcher
 from durabench.subjects.judgement import Judgement
 from durabench.timing.order import shuffled
 
-_CAN_WAIT = (Fault.KILL, Fault.IO_ERROR)
 #: A very large bank can use up the budget alone. Searches that add under this share are made anyway.
 _NEGLIGIBLE_SHARE = 0.05
 _OUT_OF_TIME = Judgement(
@@ -56,7 +55,7 @@ class AdaptiveRun:
             self._take("Timing", [*self._saves(), *baseline_turns(self._plan)], number)
             if number == 1:
                 self._first_costs = {replace(t, round=0): c for t, c in self._taker.costs.items()}
-                self._ledger.estimate(self._searches_s() + self._rounds_s(1), "the first round")
+                self._ledger.estimate(self._left_s(rounds_done=1), "the first round")
         put_off = self._search()
         # Code that is not durabench's own may take another path at full size, however slow it is.
         self._kill([n for n, c in enumerate(self._candidates) if not c.strategy.snippet])
@@ -70,22 +69,21 @@ class AdaptiveRun:
     def _search(self) -> dict[Fault, list[StrategyCandidate]]:
         """Make the searches that can decide something, and return the others.
 
-        Power cuts come first, because they rule out the most. A proven strategy that they have ruled
-        out is unlikely to fail under the other default faults, so those can wait.
+        Power cuts come first, because they rule out the most.
         """
         settings, candidates = self._plan.searches, self._to_search()
         faults = sorted(settings.faults, key=lambda fault: fault is not Fault.POWER_CUT)
-        later_s, put_off = self._searches_s() + self._rounds_s(FIRST_ROUNDS), {}
+        later_s, put_off = self._left_s(FIRST_ROUNDS), {}
         for fault in faults:
-            later_s -= sum(estimate.searches_s(c, fault, settings) for c in candidates)
             safety, now, later = self._ledger.safety(), [], []
             for row, candidate in zip(self._rows, candidates, strict=True):
-                can_wait = settings.budget.is_default and fault in _CAN_WAIT
-                if can_wait and candidate.strategy.proven and beyond_recommending(row, safety):
+                can_wait = round_budget.can_wait(self._plan, candidate, fault)
+                if can_wait and beyond_recommending(row, safety):
                     later.append(replace(candidate, bound_only=True))
                 else:
                     now.append(candidate)
-            self._runner.crash_all(now, later_s, [fault])
+            later_s -= sum(estimate.searches_s(candidate, fault, settings) for candidate in now)
+            self._runner.crash_all(now, max(later_s, 0), [fault])
             put_off[fault] = later
         return put_off
 
@@ -171,12 +169,9 @@ class AdaptiveRun:
     def _last_cost(self, turn: Turn) -> TurnCost:
         return {replace(t, round=0): cost for t, cost in self._taker.costs.items()}[turn]
 
-    def _searches_s(self) -> float:
-        return estimate.all_searches_s(self._to_search(), self._plan.searches)
-
-    def _rounds_s(self, rounds_done: int) -> float:
-        """Estimate the rounds and the kills that are left, while the searches are yet to come."""
+    def _left_s(self, rounds_done: int) -> float:
+        """Estimate all that is left, while the searches are yet to come."""
         contenders = [turn.index for turn in self._saves(set(self._expected_contenders()))]
-        rest = round_budget.total([self._spent(), TurnCost(self._searches_s())])
-        whole_s = forecast.adaptive_s(self._plan, self._first_costs, contenders, rest, rounds_done)
-        return whole_s - rest.whole_s
+        plan, spent = replace(self._plan, candidates=tuple(self._to_search())), self._spent()
+        whole_s = forecast.adaptive_s(plan, self._first_costs, contenders, spent, rounds_done)
+        return whole_s - spent.whole_s

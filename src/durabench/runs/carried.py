@@ -19,7 +19,7 @@ from durabench.storage.directory import Directory
 from durabench.storage.facts import free_bytes
 
 #: The checkpoints that wait for a later round take at most this many times the bank's size.
-_MOST_BANKS = 3
+_MOST_BANKS = 2
 #: A strategy whose saves took more memory than this may have buffers, which only a full save warms up.
 _MOST_MEMORY_BYTES = 16 * MIB
 

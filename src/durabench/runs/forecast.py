@@ -1,10 +1,13 @@
 """How long a whole run should take. An adaptive run replaces these guesses after its first round."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from durabench.records.speed.standings import FEWEST_TO_DECIDE, FIRST_ROUNDS
+from durabench.records.verdicts import Fault
 from durabench.runs import estimate, round_budget
+from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.carried import can_carry
 from durabench.runs.plan import Plan
 from durabench.runs.turns import Turn, TurnCost, baseline_turns
@@ -23,20 +26,20 @@ _KILL_PASSES = 5
 _USUAL_ROUNDS = 10
 #: The leader of a measure, and its runner-up, are at most about so many strategies in all.
 _USUAL_CONTENDERS = 3
-#: Before anything is measured, a strategy has these further scenarios, as a multiple of its searches.
+#: Until its control run has found them, a strategy's further scenarios add this share to its searches.
 _SCENARIOS = 0.5
 
 
 def plan_s(plan: Plan) -> float:
     """Return the time of a run that has measured nothing yet."""
     candidates, settings = plan.strategy_candidates, plan.searches
-    searching_s = sum(estimate.survey_s(candidate, settings) for candidate in candidates)
-    searching_s += (1 + _SCENARIOS) * estimate.all_searches_s(plan.candidates, settings)
+    surveys_s = sum(estimate.survey_s(candidate, settings) for candidate in candidates)
     if not (plan.timing and plan.timing.adaptive):
-        return searching_s + fixed_timing_s(plan)
+        searches_s = sum(_searches_s(plan, c, f) for c in candidates for f in settings.faults)
+        return surveys_s + searches_s + fixed_timing_s(plan)
     hopeful = [n for n, c in enumerate(candidates) if estimate.may_be_safe(c, settings)]
     contenders = (hopeful or range(len(candidates)))[-_USUAL_CONTENDERS:]
-    return adaptive_s(plan, _assumed_costs(plan), contenders, TurnCost(searching_s), rounds_done=0)
+    return adaptive_s(plan, _assumed_costs(plan), contenders, TurnCost(surveys_s), rounds_done=0)
 
 
 def fixed_timing_s(plan: Plan) -> float:
@@ -53,16 +56,23 @@ def adaptive_s(
     plan: Plan,
     costs: Mapping[Turn, TurnCost],
     contenders: Collection[int],
-    rest: TurnCost,
+    spent: TurnCost,
     rounds_done: int,
 ) -> float:
     """Return the time of a whole adaptive run.
 
     ``costs`` are those of the first round's turns, and ``contenders`` are indices of candidates.
-    ``rest`` is all that the run has taken so far, with the searches that are yet to come.
+    ``spent`` is all that the run has taken so far, which includes no search.
     """
     first = (FIRST_ROUNDS - rounds_done) * list(costs.values())
-    run = round_budget.total([rest, *first, TurnCost(_kills_s(plan, costs, contenders))])
+    needed_s, put_off_s = _kills_s(plan, costs, contenders), 0.0
+    for candidate, fault in itertools.product(plan.strategy_candidates, plan.searches.faults):
+        hopeful = estimate.may_be_safe(candidate, plan.searches)
+        if not hopeful and round_budget.can_wait(plan, candidate, fault):
+            put_off_s += _searches_s(plan, candidate, fault)
+        else:
+            needed_s += _searches_s(plan, candidate, fault)
+    run = round_budget.total([spent, *first, TurnCost(needed_s)])
     further = [_carried_on(plan, Turn(index), costs[Turn(index)]) for index in contenders]
     targets = {plan.candidates[index].storage for index in contenders}
     rounds = _USUAL_ROUNDS if len(contenders) > len(targets) else FEWEST_TO_DECIDE
@@ -71,7 +81,13 @@ def adaptive_s(
         if number > FEWEST_TO_DECIDE and not round_budget.affords(plan, longer):
             break
         run = longer
-    return run.whole_s + _sustained_s(plan)
+    put_off_s = min(put_off_s, max(round_budget.spare_s(plan, run), 0))
+    return run.whole_s + put_off_s + _sustained_s(plan)
+
+
+def _searches_s(plan: Plan, candidate: StrategyCandidate, fault: Fault) -> float:
+    unseen = 0 if candidate.pace else _SCENARIOS
+    return (1 + unseen) * estimate.searches_s(candidate, fault, plan.searches)
 
 
 def _assumed_costs(plan: Plan) -> dict[Turn, TurnCost]:

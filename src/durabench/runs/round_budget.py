@@ -1,7 +1,9 @@
-"""How many rounds an adaptive run can afford, and which of them have baselines."""
+"""What an adaptive run can afford, and what it does only if it can."""
 
 from collections.abc import Iterable
 
+from durabench.records.verdicts import Fault
+from durabench.runs.candidates import StrategyCandidate
 from durabench.runs.plan import Plan
 from durabench.runs.turns import TurnCost
 
@@ -18,7 +20,20 @@ def total(costs: Iterable[TurnCost]) -> TurnCost:
     return TurnCost(sum(cost.whole_s for cost in costs), sum(cost.timed_s for cost in costs))
 
 
-def affords(plan: Plan, run: TurnCost) -> bool:
-    """Whether a whole run of this cost keeps to the budget."""
+def spare_s(plan: Plan, run: TurnCost) -> float:
+    """Return what is left of the budget after a run of this cost, which may be less than nothing."""
     targets = len({candidate.storage for candidate in plan.candidates})
-    return run.whole_s <= _TIMES_TIMED * run.timed_s + targets * _SEARCHES_S - _RESERVE_S
+    return _TIMES_TIMED * run.timed_s + targets * _SEARCHES_S - _RESERVE_S - run.whole_s
+
+
+def affords(plan: Plan, run: TurnCost) -> bool:
+    return spare_s(plan, run) >= 0
+
+
+def can_wait(plan: Plan, candidate: StrategyCandidate, fault: Fault) -> bool:
+    """Whether this search of a candidate that has failed already may be left to the end of the run.
+
+    durabench's own tests hold a proven strategy to these faults, so it is unlikely to fail again.
+    """
+    local = fault in (Fault.KILL, Fault.IO_ERROR)
+    return local and candidate.strategy.proven and plan.searches.budget.is_default
