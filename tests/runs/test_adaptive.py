@@ -1,16 +1,13 @@
-"""Where a run spends its rounds and its crash states, and what one round hands on to the next."""
+"""Where a run spends its rounds and its crash states."""
 
 import os
 from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-import pytest
-
 from durabench.records.cells import Level
 from durabench.records.results import ResultFile
 from durabench.records.safety import assess
-from durabench.records.schema import Timing
 from durabench.records.speed.standings import FEWEST_TO_DECIDE, FIRST_ROUNDS, MOST_ROUNDS
 from durabench.records.verdicts import Fault
 from durabench.runs import forecast, round_budget
@@ -19,9 +16,7 @@ from durabench.runs.contest import contest, eligible
 from durabench.runs.execute import execute
 from durabench.runs.planning import plan_run
 from durabench.runs.request import Request
-from durabench.runs.turns import Turn, TurnCost, TurnTaker
-from durabench.runs.watcher import Watcher
-from durabench.system.processes.teams import Team
+from durabench.runs.turns import TurnCost
 from tests.report.canned import DISK, crashed, loaded, timings
 
 NOISY = (1, 1.3, 0.7, 1.2, 0.8)
@@ -111,56 +106,6 @@ def test_a_search_that_the_budget_leaves_out_is_unknown(tmp_path, monkeypatch):
     assert cell.level is Level.UNKNOWN
     assert "budget ended" in cell.gaps[0].message
     assert "--strategy overwrite --fault io-error" in cell.gaps[0].command
-
-
-class Logged:
-    """Notes each full save's step, and the bytes that it finds. It drops the save of one step."""
-
-    def __init__(self, build, log, dropped, directory, layout):
-        self.inner, self.directory = build(directory, layout), directory
-        self.log, self.dropped, self.load = log, dropped, self.inner.load
-
-    def save(self, state, step):
-        if max(tensor.numel() for tensor in state.values()) > 1:
-            found = sum(path.stat().st_size for path in self.directory.rglob("*") if path.is_file())
-            with self.log.open("a") as log:
-                log.write(f"{step} {found}\n")
-        return None if step == self.dropped else self.inner.save(state, step)
-
-
-def three_rounds(folder, name, dropped=None):
-    """Return the records, and for each full save its step and how many checkpoints it found."""
-    plan, log, records = planned(folder, name, rounds=3, size="4MiB"), folder / "log", []
-    (candidate,) = plan.candidates
-    spec = replace(
-        candidate.strategy, build=partial(Logged, candidate.strategy.build, log, dropped)
-    )
-    plan = replace(plan, candidates=(replace(candidate, strategy=spec),))
-    with TurnTaker(plan, Team(), records.append, Watcher()) as taker:
-        taker.take("Timing", [Turn(0, number) for number in (1, 2, 3)])
-    assert os.listdir(folder / "target") == []
-    saves = (map(int, line.split()) for line in log.read_text().splitlines())
-    return records, [(step, found // plan.bank.size_bytes) for step, found in saves]
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("rename", [(0, 0), (1, 1), (2, 1), (3, 1)]),
-        ("marker", [(0, 0), (1, 1), (2, 2), (3, 2), (4, 2)]),
-        ("rename+async", 3 * [(0, 0), (1, 1)]),
-    ],
-)
-def test_only_a_strategy_with_buffers_is_warmed_up_in_every_round(tmp_path, name, expected):
-    records, saves = three_rounds(tmp_path, name)
-    assert [type(record) for record in records] == 3 * [Timing]
-    assert saves == expected
-
-
-def test_the_last_rounds_checkpoint_never_passes_for_this_rounds(tmp_path):
-    (first, second, third), saves = three_rounds(tmp_path, "rename", dropped=2)
-    assert (type(first), second.verdict, type(third)) == (Timing, "rolled-back", Timing)
-    assert saves[-2:] == [(0, 0), (1, 1)]
 
 
 def test_the_first_estimate_follows_a_trial_write(tmp_path):

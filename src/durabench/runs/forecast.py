@@ -47,8 +47,7 @@ def fixed_timing_s(plan: Plan) -> float:
     if not (timing := plan.timing):
         return 0
     costs = _assumed_costs(plan)
-    later = [_carried_on(plan, turn, cost) for turn, cost in costs.items()]
-    rounds = round_budget.total([*costs.values(), *(timing.rounds - 1) * later])
+    rounds = round_budget.total(_rounds(plan, costs, 0, timing.rounds))
     return rounds.whole_s + _kills_s(plan, costs, range(len(plan.candidates))) + _sustained_s(plan)
 
 
@@ -64,7 +63,7 @@ def adaptive_s(
     ``costs`` are those of the first round's turns, and ``contenders`` are indices of candidates.
     ``spent`` is all that the run has taken so far, which includes no search.
     """
-    first = (FIRST_ROUNDS - rounds_done) * list(costs.values())
+    first = _rounds(plan, costs, rounds_done, FIRST_ROUNDS)
     needed_s, put_off_s = _kills_s(plan, costs, contenders), 0.0
     for candidate, fault in itertools.product(plan.strategy_candidates, plan.searches.faults):
         hopeful = estimate.may_be_safe(candidate, plan.searches)
@@ -110,8 +109,22 @@ def _harness_s(plan: Plan) -> float:
     return _TURN_S + plan.timing.bank.size_bytes / _HARNESS_BYTES_PER_S
 
 
+def _rounds(plan: Plan, costs: Mapping[Turn, TurnCost], done: int, last: int) -> list[TurnCost]:
+    """Return the cost of each turn that is left, up to the end of the round ``last``."""
+    turns = (last - done) * [_carried_on(plan, turn, cost) for turn, cost in costs.items()]
+    if done:
+        return turns
+    # One turn on each target has to make the first old checkpoints.
+    making_s = {
+        plan.candidates[turn.index].storage: cost.whole_s - _carried_on(plan, turn, cost).whole_s
+        for turn, cost in costs.items()
+        if not turn.baseline and can_carry(plan, plan.strategy_candidates[turn.index])
+    }
+    return [*turns, TurnCost(sum(making_s.values()))]
+
+
 def _carried_on(plan: Plan, turn: Turn, first: TurnCost) -> TurnCost:
-    """Return the cost of a later turn, which makes no old checkpoints if it can use the last round's."""
+    """Return the cost of a later turn, which makes no old checkpoints if it can use another turn's."""
     candidate = plan.strategy_candidates[turn.index]
     if turn.baseline or not can_carry(plan, candidate):
         return first

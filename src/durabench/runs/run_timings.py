@@ -5,8 +5,8 @@ Every rank runs this in step. A time is the slowest rank's, and memory and disk 
 
 import itertools
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from durabench.records.host_load import HostLoad
 from durabench.records.schema import Baseline, Note, Record, Timing
 from durabench.records.verdicts import EngineName, Fault
 from durabench.runs.candidates import StrategyCandidate
-from durabench.runs.carried import Carried, OldCheckpoints, can_carry
+from durabench.runs.carried import Carried, OldCheckpoint, put_in_place
 from durabench.runs.plan import Plan, TimingSettings
 from durabench.runs.sharing import fresh_for
 from durabench.runs.watcher import Watcher
@@ -73,13 +73,14 @@ class Sample:
             self.save()
             self.advance()
 
-    def carry_on(self, last_step: int, known: Fingerprint | None) -> None:
-        """Get ready to replace the checkpoints of an earlier round, which the directory still holds."""
-        # Making this directory flushes the last round's deletions. Its own come after the timed save.
-        elsewhere = self._process.enter_context(self._storage.fresh(0))
+    def carry_on(self, old: Sequence[OldCheckpoint], known: Fingerprint | None) -> None:
+        """Get ready to replace checkpoints that earlier turns left, in the place of priming."""
+        # No old checkpoint holds this step, so none can pass for the new one.
+        step = max(len(old), *(each.step for each in old)) + 1
         self._start(known)
-        self._writer.rehearse(elsewhere)
-        self._writer.advance(last_step + 1)
+        self._writer.rehearse(range(step - len(old) - 1, step))
+        put_in_place(old, self._directory)
+        self._writer.advance(step)
 
     def _start(self, known: Fingerprint | None) -> None:
         join = self._team.new_group(self._limit_s)
@@ -169,14 +170,12 @@ def _fresh(
 
 
 @contextmanager
-def sample(
-    settings: TimingSettings, team: Team, candidate: StrategyCandidate, given: Path | None = None
-) -> Iterator[Sample]:
-    """Yield a new sample, in a directory of its own unless one is ``given``.
+def sample(settings: TimingSettings, team: Team, candidate: StrategyCandidate) -> Iterator[Sample]:
+    """Yield a new sample, in a directory of its own.
 
     A save that raises, dies or hangs ends the block, and becomes a record.
     """
-    with nullcontext(given) if given else _fresh(settings, team, candidate) as directory:
+    with _fresh(settings, team, candidate) as directory:
         current = Sample(settings, team, candidate, directory)
         try:
             yield current
@@ -192,24 +191,17 @@ def time_save(
     """Take one round of the plan's candidate with this index."""
     settings, candidate = plan.timing, plan.strategy_candidates[index]
     assert settings
-    old = carried.take(index)
-    with old.removal if old else ExitStack() as removal:
-        directory = (
-            old.directory if old else removal.enter_context(_fresh(settings, team, candidate))
-        )
-        with sample(settings, team, candidate, directory) as current:
-            if old:
-                current.carry_on(old.step, carried.fingerprint)
-            else:
-                current.prime(carried.fingerprint)
-            # A real checkpoint is read anew in each round, and its values may have changed.
-            carried.fingerprint = None if settings.bank.source else current.fingerprint
-            current.save()
-            current.finish(round_number)
-        if isinstance(timing := current.records[-1], Timing) and can_carry(plan, candidate):
-            candidate.storage.evict(directory)
-            left = OldCheckpoints(directory, current.step, removal.pop_all())
-            carried.offer(index, left, timing.extra_memory_bytes or 0)
+    with sample(settings, team, candidate) as current:
+        if old := carried.take(candidate):
+            current.carry_on(old, carried.fingerprint)
+        else:
+            current.prime(carried.fingerprint)
+        # A real checkpoint is read anew in each round, and its values may have changed.
+        carried.fingerprint = None if settings.bank.source else current.fingerprint
+        current.save()
+        current.finish(round_number)
+        if isinstance(current.records[-1], Timing):
+            carried.offer(candidate, current.place.directory, current.step)
     return current.records
 
 

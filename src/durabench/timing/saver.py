@@ -1,10 +1,13 @@
 """Times saves in a child process, which holds a bank and a strategy and saves when asked to."""
 
+import mmap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import torch
 
 from durabench.banks.bank import Bank
 from durabench.banks.fingerprint import Fingerprint
@@ -18,6 +21,8 @@ from durabench.timing.memory import MemoryMeter, helpers_bytes
 
 _DISK_POLL_S = 0.004
 _POLLS_PER_MEMORY_POLL = 64
+#: A save of this size makes durabench's own writer touch all of the buffers that it reuses.
+_BULK_BYTES = 96 << 20
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,9 @@ class TimedWriter:
         self._timeout_s = timeout_s
         self.fingerprint: Fingerprint = child.receive(timeout_s) or known
 
-    def rehearse(self, elsewhere: Path) -> None:
-        """Make a tiny save in another directory, so that the next is not the process's first."""
-        self._child.channel.send(elsewhere)
+    def rehearse(self, steps: range) -> None:
+        """Save a small stand-in for the bank at each step, so that the next save is not the first."""
+        self._child.channel.send(steps)
         self._child.receive(self._timeout_s)
 
     def advance(self, steps: int = 1) -> None:
@@ -101,12 +106,18 @@ def _timed_save(
     return Saved(bank.step, stall_s, ack_s, durable_s, meter.peak_bytes(), phases_s, io_mode)
 
 
-def _rehearse(spec: StrategySpec, bank: Bank, directory: Path) -> None:
+def _rehearse(spec: StrategySpec, bank: Bank, directory: Path, steps: range) -> None:
     one_of_each = {tensor.dtype: (name, tensor) for name, tensor in bank.state.items()}
     state = {name: tensor.reshape(-1)[:1].clone() for name, tensor in one_of_each.values()}
+    if not spec.stateless:
+        # This is never written to, so it takes no memory.
+        bulk_bytes = min(bank.spec.size_bytes, _BULK_BYTES)
+        state["bulk"] = torch.frombuffer(
+            mmap.mmap(-1, bulk_bytes, mmap.MAP_PRIVATE), dtype=torch.uint8
+        )
     layout = {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in state.items()}
     strategy = spec.build(directory, layout)
-    for step in range(spec.keeps + 1):
+    for step in steps:
         wait_for_acknowledgement(strategy.save(state, step))
     flush_tree(directory)
 
@@ -123,8 +134,8 @@ def _serve(
     while True:
         if (order := channel.receive()) == "save":
             channel.send(_timed_save(strategy, bank, placement, directory, meter))
-        elif isinstance(order, Path):
-            _rehearse(spec, bank, order)
+        elif isinstance(order, range):
+            _rehearse(spec, bank, directory, order)
             channel.send(None)
         else:
             bank.advance(bank.step + order)
