@@ -10,7 +10,10 @@ from durabench.banks.fingerprint import Fingerprint
 from durabench.banks.shapes import bank_spec
 from durabench.records.errors import BadInputError
 from durabench.records.schema import BankFacts, Run, Timing
-from durabench.system.processes.children import call_forked
+from durabench.records.verdicts import Reason
+from durabench.subjects.blame import Workplace
+from durabench.subjects.resume import save_failed
+from durabench.system.processes.children import ChildError, call_forked
 from durabench.timing.devices import OnDevice, parse_device
 from tests.support.commands import durabench, each, records
 
@@ -35,6 +38,14 @@ def test_each_step_is_copied_into_the_same_tensors_on_the_device(device):
     steps, addresses = call_forked(steps_and_addresses, 120)
     assert steps == [0, 1, 2]
     assert [name for name, _ in addresses] == [device] * len(BANK.tensors)
+
+
+def test_a_device_with_no_room_is_not_the_strategys_fault(tmp_path):
+    too_large = {"bank": torch.zeros(1).expand(1 << 60)}
+    with pytest.raises(ChildError) as failure:
+        call_forked(lambda: OnDevice(torch.device("cpu")).placed(too_large), 120)
+    judgement = save_failed(failure.value, Workplace(tmp_path, 1, 1))
+    assert (judgement.verdict.tested, judgement.reason) == (False, Reason.HARNESS_FAILED)
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cuda:01", "cuda:0,1", ""])

@@ -3,8 +3,8 @@
 Only a child process may call these. CUDA cannot be used in a fork of a process that has started it.
 """
 
-import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 
 import torch
@@ -14,6 +14,7 @@ from durabench.records.errors import BadInputError
 from durabench.records.names import quoted
 from durabench.records.schema import HOST
 from durabench.records.sizes import format_size
+from durabench.system.processes.symptoms import harness_work
 
 #: The bank, or what a loader returns, and one more copy that a strategy may make on the way.
 _COPIES = 2
@@ -28,7 +29,7 @@ def parse_device(name: str) -> str:
     return device
 
 
-def check_device(bank: BankSpec, ranks: int, local_ranks: int) -> None:
+def check_device(bank: BankSpec, ranks: int, local_ranks: range) -> None:
     """Refuse a GPU that is not there, or that has no room for the shards of this host's ranks."""
     way_out = "Drop --device to keep the bank in the host's memory."
     if torch.version.cuda is None and torch.version.hip is None:
@@ -42,9 +43,8 @@ def check_device(bank: BankSpec, ranks: int, local_ranks: int) -> None:
             f"--device {bank.device} names a GPU that is not there: torch sees {count}. "
             f"Check nvidia-smi and CUDA_VISIBLE_DEVICES. {way_out}"
         )
-    gpus = [index] if index is not None else range(min(count, local_ranks))
-    needed_bytes = _COPIES * bank.size_bytes // ranks * math.ceil(local_ranks / len(gpus))
-    for gpu in gpus:
+    for gpu, shards in Counter(_gpu_of(bank.device, rank) for rank in local_ranks).items():
+        needed_bytes = _COPIES * bank.size_bytes // ranks * shards
         free_bytes, _ = torch.cuda.mem_get_info(gpu)
         if needed_bytes > free_bytes:
             raise BadInputError(
@@ -78,6 +78,7 @@ class OnDevice(Placement):
         self._scalar = torch.zeros(1, device=device)
         self.wait()
 
+    @harness_work("put the bank on the GPU")
     def placed(self, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         for name, tensor in state.items():
             if name not in self._tensors:
@@ -86,6 +87,7 @@ class OnDevice(Placement):
         self._driver.synchronize(self._device)
         return dict(self._tensors)
 
+    @harness_work("copy what was loaded to the GPU")
     def arrive(self, loaded: object) -> None:
         # Some loaders restore each tensor's device and some do not. All must pay for the same copy.
         for tensor in loaded.values() if isinstance(loaded, Mapping) else ():
@@ -100,10 +102,13 @@ class OnDevice(Placement):
 
 
 def placement_of(shard: BankSpec) -> Placement:
-    """Return the placement that the bank asks for. With no GPU named, the ranks take them in turn."""
     if shard.device == HOST:
         return Placement()
-    index = torch.device(shard.device).index
-    if index is None:
-        index = shard.rank % torch.cuda.device_count()
-    return OnDevice(torch.device("cuda", index))
+    with harness_work("start the GPU"):
+        return OnDevice(torch.device("cuda", _gpu_of(shard.device, shard.rank)))
+
+
+def _gpu_of(device: str, rank: int) -> int:
+    """With no GPU named, the ranks take them in turn."""
+    index: int | None = torch.device(device).index
+    return rank % torch.cuda.device_count() if index is None else index

@@ -50,7 +50,8 @@ class TimedWriter:
         self._child = child
         self._directory = directory
         self._timeout_s = timeout_s
-        self.fingerprint: Fingerprint = child.receive(timeout_s) or known
+        taken: Fingerprint = child.receive(timeout_s)
+        self.fingerprint = known or taken
 
     def rehearse(self, steps: range) -> None:
         """Save a small stand-in for the bank at each step, so that the next save is not the first."""

@@ -160,7 +160,8 @@ class Rehearsal:
         return _A_TENSOR
 
     def _tensor_with_dtype(self, storage: Storage, *arguments: Any) -> _Tensor:
-        *view, hooks, dtype = arguments
+        offset, shape, strides, grad, hooks, dtype = arguments
+        view = (offset, shape, strides, grad)
         self._tensor(storage, *view, hooks)
         self.tensors[-1] = _facts(dtype, storage.dtype, storage.origin, storage.count, *view)
         return _A_TENSOR
@@ -179,7 +180,7 @@ def _facts(dtype: Any, stored_as: torch.dtype, origin: Any, count: Any, *view: A
     return TensorFacts(dtype, stored_as, origin, size_bytes, *view)
 
 
-def _parameter(tensor: Any, grad: Any, hooks: Any) -> _Tensor:
+def _parameter(tensor: object, grad: Any, hooks: Any) -> _Tensor:
     if (
         tensor is not _A_TENSOR
         or type(grad) is not bool

@@ -154,7 +154,7 @@ class _Unpickler(pickle.Unpickler):
         # Without a buffer to peek into, the unpickler would call ``read`` for each instruction.
         super().__init__(io.BufferedReader(io.BytesIO(code)))
         self._names = names
-        self.persistent_load = storage  # type: ignore[method-assign, assignment]
+        self.persistent_load = storage  # type: ignore[method-assign]
 
     def find_class(self, module: str, name: str) -> Any:
         return self._names[module, name]
