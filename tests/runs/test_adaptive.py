@@ -5,19 +5,24 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
+import pytest
+
 from durabench.records.cells import Level
 from durabench.records.results import ResultFile
 from durabench.records.safety import assess
 from durabench.records.speed.standings import FEWEST_TO_DECIDE, FIRST_ROUNDS, MOST_ROUNDS
 from durabench.records.verdicts import Fault
+from durabench.report.analysis.recommendations import recommend
+from durabench.report.analysis.verdict_changes import Direction, verdict_changes
 from durabench.runs import forecast, round_budget
 from durabench.runs.calibration import calibrated
 from durabench.runs.contest import contest, eligible
 from durabench.runs.execute import execute
 from durabench.runs.planning import plan_run
+from durabench.runs.policy import searches_for
 from durabench.runs.request import Request
 from durabench.runs.turns import TurnCost
-from tests.report.canned import DISK, crashed, loaded, timings
+from tests.report.canned import DISK, crashed, crashed_on_a_mount, loaded, mount, timings
 
 NOISY = (1, 1.3, 0.7, 1.2, 0.8)
 
@@ -42,6 +47,30 @@ def test_rounds_go_only_to_safe_strategies_that_are_not_yet_ranked(tmp_path):
         assert undecided(tmp_path, *others, *pair) == expected
 
 
+def test_on_a_mount_the_rounds_go_to_those_that_a_power_cut_did_not_harm(tmp_path):
+    target = mount()
+    records = [target, *timings("careful", 9, target=target, jitter=(1, 1))]
+    records += crashed_on_a_mount("careful", target, link_loss=None)
+    for name in ("fast", "fast too"):
+        records += timings(name, 1, target=target, jitter=(1, 1))
+        records += crashed_on_a_mount(name, target, power_cut="lost", link_loss=None)
+    results = loaded(tmp_path, records)
+    found = contest(results.sources[0].timings, partial(eligible, safety=results.safety))
+    (recommendation,) = recommend(results)
+    assert recommendation.limited
+    assert found.leaders == found.undecided == {one.row for one in recommendation.recommended}
+    assert {row.strategy for row in found.leaders} == {"careful"}
+
+
+def test_a_milder_first_failure_is_no_improvement(tmp_path):
+    old = loaded(tmp_path, [DISK, *crashed("x", power_cut="lost")]).safety
+    for most_rounds, expected in [(0, Direction.BETTER), (MOST_ROUNDS, Direction.SAME)]:
+        records = [DISK, *crashed("x", power_cut="rolled-back")]
+        new = loaded(tmp_path, records, most_rounds=most_rounds).safety
+        changes = verdict_changes(old, DISK.name, new, DISK.name)
+        assert [c.direction for c in changes if c.new.fault is Fault.POWER_CUT] == [expected]
+
+
 def test_a_lone_strategy_gets_enough_rounds_to_be_compared_even_if_it_is_unsafe(tmp_path):
     lost = crashed("x", kill="lost")
     assert undecided(tmp_path, *timings("x", 1, jitter=(1, 1)), *lost) == {"x"}
@@ -60,9 +89,12 @@ def test_set_rounds_and_limits_keep_their_meaning(tmp_path):
         MOST_ROUNDS,
         True,
     )
-    for flags, rounds in [({"rounds": 7}, 7), ({"workload": "quick"}, 4)]:
-        header = planned(tmp_path, "rename", **flags).header()
-        assert (header.rounds, header.most_rounds) == (rounds, 0)
+    (tmp_path / "mine.toml").write_text('size = "1MiB"')
+    mine = {"workload": str(tmp_path / "mine.toml")}
+    for flags, rounds in [({"rounds": 7}, 7), ({"workload": "quick"}, 4), (mine, 3)]:
+        plan = planned(tmp_path, "rename", **flags)
+        assert (plan.header().rounds, plan.header().most_rounds) == (rounds, 0)
+        assert not plan.searches.budget.one_failure
     assert not planned(tmp_path, "rename", budget="0").searches.budget.one_failure
 
 
@@ -92,6 +124,14 @@ def test_an_unsafe_strategy_gets_few_rounds_and_one_failure(tmp_path):
     assert levels == {"overwrite": Level.UNSAFE, "rename+fsync+dirsync": Level.SAFE}
     full_size = [o for o in result.outcomes if o.size_bytes == plan.bank.size_bytes]
     assert {o.strategy for o in full_size if o.fault is Fault.KILL} == {"rename+fsync+dirsync"}
+
+
+@pytest.mark.parametrize(("name", "goes_on"), [("overwrite", True), ("rename", False)])
+def test_only_plain_torch_save_has_its_power_cuts_searched_for_the_worst(tmp_path, name, goes_on):
+    plan = planned(tmp_path, name)
+    (candidate,) = plan.candidates
+    searches, _ = searches_for(Fault.POWER_CUT, candidate, candidate.storage, plan.searches)
+    assert {search.budget.one_failure for search in searches} == {not goes_on}
 
 
 def test_a_search_that_the_budget_leaves_out_is_unknown(tmp_path, monkeypatch):

@@ -54,6 +54,8 @@ def in_turn(folder, *names, dropped=None, **flags):
         (["marker", "rename", "new-file"], [(0, 0), (1, 1), (2, 2), (3, 1), (4, 2)]),
         # One old checkpoint is too few for a strategy that keeps two.
         (["rename", "marker"], [(0, 0), (1, 1), (0, 0), (1, 1), (2, 2)]),
+        # This one names its own files, and remembers them.
+        (["marker", "saver"], [(0, 0), (1, 1), (2, 2), (0, 0), (1, 1), (2, 2)]),
         # A background saver has to warm up its memory, but others can use its files.
         (["rename+async", "rename", "rename+async"], [(0, 0), (1, 1), (2, 1), (0, 0), (1, 1)]),
     ],

@@ -142,6 +142,11 @@ class CellResult:
         return self.verdict.tested and all(s.engine is EngineName.MODEL for s in self.deciding)
 
 
+def is_plain_torch_save(row: Row) -> bool:
+    """Whether the row does what ``torch.save(state, path)`` does, which most users do today."""
+    return (row.strategy, row.format) == ("overwrite", "torch")
+
+
 def grouped(sources: Sequence[ResultFile]) -> dict[tuple[Row, Fault], list[SearchResult]]:
     """Return the searches of each cell that was tested or wanted, in the order of the files."""
     cells: dict[tuple[Row, Fault], list[SearchResult]] = defaultdict(list)

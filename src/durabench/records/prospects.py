@@ -1,7 +1,10 @@
 """What a strategy that is not simply safe can be relied on for, and whether it can still be named."""
 
+from collections.abc import Iterable
+
 from durabench.records.cells import CellResult, Level, Row
 from durabench.records.safety import Safety
+from durabench.records.schema import MountFacts
 from durabench.records.verdicts import MOUNT_FAULTS, NAMED_FAULTS, Fault
 
 
@@ -23,6 +26,17 @@ def safe_on_the_client(row: Row, safety: Safety) -> bool:
         or (cell.fault is Fault.LINK_LOSS and not any(search.tried for search in cell.searches))
         for cell in evidence_on(row, safety)
     )
+
+
+def server_loses_flushed_data(facts: MountFacts) -> bool:
+    return facts.survives_power_cut is False and not facts.survives_with_second_flush
+
+
+def usable_on_a_mount(rows: Iterable[Row], facts: MountFacts, safety: Safety) -> list[Row]:
+    """Return those safe on the client, less those that a power cut harms, unless it would harm all."""
+    usable = [row for row in rows if safe_on_the_client(row, safety)]
+    unharmed = [row for row in usable if not safety.evidence(row, Fault.POWER_CUT).verdict.unsafe]
+    return unharmed if unharmed and not server_loses_flushed_data(facts) else usable
 
 
 def beyond_recommending(row: Row, safety: Safety) -> bool:

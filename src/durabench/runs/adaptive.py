@@ -1,7 +1,7 @@
 """An adaptive run, which spends its rounds and its crash states where they decide something.
 
-Every strategy gets its first rounds and its searches. Only those that might then be recommended are killed
-at full size and timed further. docs/internals/timing.md explains when that ends.
+Every strategy gets its first rounds and its searches. Only those that might then be recommended are timed
+further, and only the leaders are killed at full size. docs/internals/timing.md explains when that ends.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from functools import partial
 
 from durabench.records.cells import Row
 from durabench.records.prospects import beyond_recommending
-from durabench.records.speed.standings import FIRST_ROUNDS, MOST_ROUNDS
+from durabench.records.speed.standings import FEWEST_TO_DECIDE, FIRST_ROUNDS, MOST_ROUNDS
 from durabench.records.verdicts import Fault, Verdict
 from durabench.runs import estimate, forecast, round_budget
 from durabench.runs.candidates import StrategyCandidate
@@ -59,11 +59,7 @@ class AdaptiveRun:
         put_off = self._search()
         # Code that is not durabench's own may take another path at full size, however slow it is.
         self._kill([n for n, c in enumerate(self._candidates) if not c.strategy.snippet])
-        for number in range(FIRST_ROUNDS + 1, MOST_ROUNDS + 1):
-            if not (turns := self._deciding_turns(number)):
-                break
-            self._take("Timing to decide", turns, number)
-        self._contest_after_kills()
+        self._decide()
         self._search_if_affordable(put_off)
 
     def _search(self) -> dict[Fault, list[StrategyCandidate]]:
@@ -118,24 +114,38 @@ class AdaptiveRun:
             if self._rows[index].code in codes and not (candidate.skip_reason or index in failed)
         ]
 
+    def _decide(self) -> None:
+        """Time the contenders, and kill the leaders at full size. One that fails makes way for others."""
+        number = FIRST_ROUNDS + 1
+        while True:
+            while number <= MOST_ROUNDS and (turns := self._deciding_turns(number)):
+                self._take("Timing to decide", turns, number)
+                number += 1
+            if not self._kill(self._indices(self._contest().leaders)):
+                return
+
     def _deciding_turns(self, number: int) -> list[Turn]:
         """Return the turns of a further round, or none if all is decided or the budget has ended."""
-        found = self._contest_after_kills()
+        found = self._contest()
         if not (turns := self._saves(found.undecided)):
             return []
         if number % round_budget.BASELINE_PERIOD == 0:
             turns += baseline_turns(self._plan)
-        run = round_budget.total([self._spent(), *map(self._last_cost, turns)])
+        unkilled = set(self._indices(found.leaders)) - self._killed
+        kills = TurnCost(forecast.kills_s(self._plan, self._first_costs, unkilled))
+        run = round_budget.total([self._spent(), *map(self._last_cost, turns), kills])
         # Without its fewest rounds a contender has no interval at all, so the budget does not cut those.
-        needed = self._saves(set(found.barely_timed))
-        return turns if needed or round_budget.affords(self._plan, run) else []
+        # A rival that comes back later has to fit in it.
+        owed = (
+            found.barely_timed if number <= FEWEST_TO_DECIDE else found.barely_timed & found.leaders
+        )
+        return turns if self._saves(set(owed)) or round_budget.affords(self._plan, run) else []
 
-    def _contest_after_kills(self) -> Contest:
-        """Kill each new contender at full size. One that fails makes way for others."""
-        while True:
-            found = contest(self._ledger.timings, partial(eligible, safety=self._ledger.safety()))
-            if not self._kill([n for n, row in enumerate(self._rows) if row in found.contenders]):
-                return found
+    def _contest(self) -> Contest:
+        return contest(self._ledger.timings, partial(eligible, safety=self._ledger.safety()))
+
+    def _indices(self, rows: frozenset[Row]) -> list[int]:
+        return [index for index, row in enumerate(self._rows) if row in rows]
 
     def _kill(self, indices: list[int]) -> bool:
         """Return whether any of them had yet to be killed at full size."""
@@ -155,11 +165,16 @@ class AdaptiveRun:
         return found.contenders
 
     def _to_search(self) -> list[StrategyCandidate]:
-        """Optional states decide nothing about a proven strategy that will not be recommended."""
-        contenders = self._expected_contenders()
+        """Optional states decide nothing about a proven strategy that is too slow to be recommended.
+
+        One that is expected to fail keeps them. If its bound should pass, they are the only other doubt.
+        """
+        contenders, settings = self._expected_contenders(), self._plan.searches
         return [
-            replace(candidate, bound_only=candidate.strategy.proven and row not in contenders)
-            for row, candidate in zip(self._rows, self._candidates, strict=True)
+            replace(c, bound_only=c.strategy.proven and row not in contenders)
+            if estimate.may_be_safe(c, settings)
+            else c
+            for row, c in zip(self._rows, self._candidates, strict=True)
         ]
 
     def _spent(self) -> TurnCost:

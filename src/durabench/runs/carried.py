@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 from durabench.banks.fingerprint import Fingerprint
-from durabench.banks.spec import HOST
+from durabench.records.schema import HOST
 from durabench.records.sizes import MIB
 from durabench.runs import needs
 from durabench.runs.candidates import StrategyCandidate
@@ -23,7 +23,6 @@ from durabench.system.linux.cache import flush_tree
 
 #: A smaller bank is saved so quickly that handing it on would gain nothing.
 _SMALLEST_BANK_BYTES = MIB
-#: The files of the recipes and of ``durable`` that hold a checkpoint in torch's format.
 _CHECKPOINTS = "*.pt"
 
 
@@ -54,8 +53,7 @@ def _can_hand_on(plan: Plan, candidate: StrategyCandidate) -> bool:
     if not bank or bank.device != HOST or bank.size_bytes < _SMALLEST_BANK_BYTES:
         return False
     plain = isinstance(storage, Directory) and not (storage.target.volatile or storage.target.mount)
-    ours = strategy.snippet is not None and strategy.format == "torch"
-    return plain and ours and plan.ranks.total == 1
+    return plain and strategy.torch_files and plan.ranks.total == 1
 
 
 def most_carried_bytes(plan: Plan) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from durabench.records.cells import Level, Row
-from durabench.records.prospects import beyond_recommending, safe_on_the_client
+from durabench.records.prospects import beyond_recommending, usable_on_a_mount
 from durabench.records.safety import Safety
 from durabench.records.schema import Timing
 from durabench.records.speed.fair_times import fair_times
@@ -19,7 +19,9 @@ from durabench.records.speed.standings import CONFIDENCE_AT_EACH_LOOK, FEWEST_TO
 class Contest:
     """Where the strategies stand, on every target together."""
 
-    #: Those that lead on a measure, or are not shown to be slower than the one that does.
+    #: Those with the lowest median of a measure, which the report would recommend.
+    leaders: frozenset[Row]
+    #: The leaders, and those that are not shown to be slower than one.
     contenders: frozenset[Row]
     #: The pairs that are neither ranked nor shown to tie, each with its leader first.
     open_pairs: frozenset[tuple[Row, Row]]
@@ -37,13 +39,13 @@ def eligible(rows: Sequence[Row], safety: Safety) -> list[Row]:
     If it can name none, they are those that a further test might clear, or else all. Their times are
     then what the user came for.
     """
-    on_a_mount = safety.targets[rows[0].target].mount
-    tests: list[Callable[[Row], object]] = [
-        lambda row: safety.level_of(row) is Level.SAFE,
-        lambda row: on_a_mount and safe_on_the_client(row, safety),
-        lambda row: not beyond_recommending(row, safety),
-    ]
-    return next(filter(None, (list(filter(test, rows)) for test in tests)), list(rows))
+    mount = safety.targets[rows[0].target].mount
+    return (
+        [row for row in rows if safety.level_of(row) is Level.SAFE]
+        or (usable_on_a_mount(rows, mount, safety) if mount else [])
+        or [row for row in rows if not beyond_recommending(row, safety)]
+        or list(rows)
+    )
 
 
 def contest(timings: Iterable[Timing], choose: Callable[[list[Row]], list[Row]]) -> Contest:
@@ -51,6 +53,7 @@ def contest(timings: Iterable[Timing], choose: Callable[[list[Row]], list[Row]])
     rounds: dict[Row, list[Timing]] = defaultdict(list)
     for timing in timings:
         rounds[Row.of(timing)].append(timing)
+    leaders: set[Row] = set()
     contenders: set[Row] = set()
     open_pairs: set[tuple[Row, Row]] = set()
     for target in {row.target for row in rounds}:
@@ -61,10 +64,13 @@ def contest(timings: Iterable[Timing], choose: Callable[[list[Row]], list[Row]])
                 for row in rows
             }
             found = standing(times, CONFIDENCE_AT_EACH_LOOK)
+            leaders.add(found.leader)
             contenders.update([found.leader, *found.doubts])
             open_pairs.update((found.leader, rival) for rival in found.open)
     barely_timed = (row for row in contenders if len(rounds[row]) < FEWEST_TO_DECIDE)
-    return Contest(frozenset(contenders), frozenset(open_pairs), frozenset(barely_timed))
+    return Contest(
+        frozenset(leaders), frozenset(contenders), frozenset(open_pairs), frozenset(barely_timed)
+    )
 
 
 def _measures(timings: list[Timing]) -> list[str]:

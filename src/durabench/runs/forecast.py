@@ -26,6 +26,8 @@ _KILL_PASSES = 5
 _USUAL_ROUNDS = 10
 #: The leader of a measure, and its runner-up, are at most about so many strategies in all.
 _USUAL_CONTENDERS = 3
+#: On each target, one strategy stalls least and one is durable soonest.
+_LEADERS = 2
 #: Until its control run has found them, a strategy's further scenarios add this share to its searches.
 _SCENARIOS = 0.5
 
@@ -48,7 +50,7 @@ def fixed_timing_s(plan: Plan) -> float:
         return 0
     costs = _assumed_costs(plan)
     rounds = round_budget.total(_rounds(plan, costs, 0, timing.rounds))
-    return rounds.whole_s + _kills_s(plan, costs, range(len(plan.candidates))) + _sustained_s(plan)
+    return rounds.whole_s + kills_s(plan, costs, range(len(plan.candidates))) + _sustained_s(plan)
 
 
 def adaptive_s(
@@ -64,7 +66,9 @@ def adaptive_s(
     ``spent`` is all that the run has taken so far, which includes no search.
     """
     first = _rounds(plan, costs, rounds_done, FIRST_ROUNDS)
-    needed_s, put_off_s = _kills_s(plan, costs, contenders), 0.0
+    targets = {plan.candidates[index].storage for index in contenders}
+    fastest = sorted(contenders, key=lambda index: costs[Turn(index)].timed_s)
+    needed_s, put_off_s = kills_s(plan, costs, fastest[: _LEADERS * len(targets)]), 0.0
     for candidate, fault in itertools.product(plan.strategy_candidates, plan.searches.faults):
         hopeful = estimate.may_be_safe(candidate, plan.searches)
         if not hopeful and round_budget.can_wait(plan, candidate, fault):
@@ -73,7 +77,6 @@ def adaptive_s(
             needed_s += _searches_s(plan, candidate, fault)
     run = round_budget.total([spent, *first, TurnCost(needed_s)])
     further = [_carried_on(plan, Turn(index), costs[Turn(index)]) for index in contenders]
-    targets = {plan.candidates[index].storage for index in contenders}
     rounds = _USUAL_ROUNDS if len(contenders) > len(targets) else FEWEST_TO_DECIDE
     for number in range(FIRST_ROUNDS + 1, rounds + 1):
         longer = round_budget.total([run, *further])
@@ -131,7 +134,8 @@ def _carried_on(plan: Plan, turn: Turn, first: TurnCost) -> TurnCost:
     return replace(first, whole_s=min(first.whole_s, first.timed_s + _harness_s(plan)))
 
 
-def _kills_s(plan: Plan, costs: Mapping[Turn, TurnCost], indices: Collection[int]) -> float:
+def kills_s(plan: Plan, costs: Mapping[Turn, TurnCost], indices: Collection[int]) -> float:
+    """Return the time to kill these candidates at full size."""
     assert plan.timing
     return plan.timing.kills * sum(_KILL_PASSES * costs[Turn(n)].timed_s / 2 for n in indices)
 

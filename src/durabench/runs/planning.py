@@ -1,5 +1,6 @@
 """Makes the plans of ``run`` and ``crash``, and refuses at once whatever cannot work."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -68,16 +69,18 @@ def plan_run(request: Request, team: Team | None = None, may_adapt: bool = True)
     ranks = _ranks(request, team)
     name, workload = load_workload(request.workload)
     seed = workload.seed if request.seed is None else request.seed
-    bank = _on_device(_bank(request, workload, seed), request.device, ranks)
+    bank = _on_device(_bank(request, workload, seed), request.device)
     crash_bytes = min(workload.crash_size, max(bank.size_bytes, _SMALLEST_BANK_BYTES))
     crash_bank = bank_spec(CRASH_SHAPE, parse_size(request.crash_size or str(crash_bytes)), seed)
     names, formats = request.strategies or workload.strategies, request.formats or workload.formats
     strategies = resolve_all(names, formats, bank, ranks.total)
-    budget = request.chosen_budget(_optional_s(workload, strategies, ranks))
-    budget = replace(budget, one_failure=budget.is_default)
+    # This follows the strategies' imports, since one of those may spoil CUDA for every fork.
+    _check_device(bank, ranks)
     timing = _timing(request, workload, bank, strategies, ranks)
     if timing.adaptive and not may_adapt:
         timing = replace(timing, rounds=_ROUNDS_WITHOUT_ADAPTING, adaptive=False)
+    budget = request.chosen_budget(_optional_s(workload, strategies, ranks))
+    budget = replace(budget, one_failure=timing.adaptive and budget.is_default)
     places, notes = _run_places(request, workload, team, ranks)
     if team.size == 1:
         # The probes of served mounts come next, and must leave nothing if the run is killed.
@@ -142,15 +145,23 @@ def _bank(request: Request, workload: Workload, seed: int) -> BankSpec:
     return bank_spec(workload.shape, size_bytes, seed)
 
 
-def _on_device(bank: BankSpec, name: str | None, ranks: RankLayout) -> BankSpec:
-    bank = replace(bank, device=HOST if name is None else parse_device(name))
-    if bank.device == HOST:
+def _on_device(bank: BankSpec, name: str | None) -> BankSpec:
+    if name is None or (device := parse_device(name)) == HOST:
         return bank
+    # With this, a library that asks whether there is a GPU does not start CUDA in this process.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    return replace(bank, device=device, notes=(*bank.notes, _ON_A_GPU))
+
+
+def _check_device(bank: BankSpec, ranks: RankLayout) -> None:
+    if bank.device == HOST:
+        return
+    first = ranks.rank - ranks.rank % ranks.local
+    on_this_host = range(first, first + ranks.local)
     try:
-        call_forked(lambda: check_device(bank, ranks.total, ranks.local), _READ_LIMIT_S)
+        call_forked(lambda: check_device(bank, ranks.total, on_this_host), _READ_LIMIT_S)
     except ChildError as error:
         raise BadInputError(f"The check of {bank.device} {error}. Check nvidia-smi.") from None
-    return replace(bank, notes=(*bank.notes, _ON_A_GPU))
 
 
 def _optional_s(workload: Workload, strategies: list[StrategySpec], ranks: RankLayout) -> float:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from durabench.engines.engine import Engine
 from durabench.engines.search import PlannedSearch
 from durabench.engines.table import ENGINES
+from durabench.records.cells import Row, is_plain_torch_save
 from durabench.records.errors import UntestableError
 from durabench.records.schema import Note
 from durabench.records.verdicts import EngineName, Fault, Verdict
@@ -24,6 +25,9 @@ def searches_for(
     Each search after the first is there to doubt a pass, and is not needed once one has failed.
     """
     cell, budget = candidate.cell(storage), settings.budget
+    if fault is Fault.POWER_CUT and is_plain_torch_save(Row.of(cell)):
+        # A report leads with the worst that this can lose, and the first cut to fail is a mild one.
+        budget = replace(budget, one_failure=False)
     bound_only = replace(budget, optional_s=0) if budget.is_default else budget
     budget = bound_only if candidate.bound_only else budget
 

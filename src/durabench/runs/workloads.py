@@ -45,6 +45,11 @@ def _as_faults(value: object) -> object:
     return parse_faults(map(str, names)) if isinstance(names, list) else names
 
 
+def _auto_as_none(value: object) -> object:
+    return None if str(value).strip().lower() == "auto" else value
+
+
+_Count = Annotated[int, Field(ge=1, le=_MOST_REPEATS)]
 _Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 _Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
 _Names = Annotated[list[str], BeforeValidator(_as_list)]
@@ -65,8 +70,8 @@ class Workload(BaseModel):
     strategies: Annotated[_Names, Field(min_length=1)] = ["overwrite", "rename+fsync+dirsync"]
     formats: Annotated[_Names, Field(min_length=1)] = ["torch"]
     filesystems: _Names = []
-    #: If this is not given, the run is adaptive.
-    rounds: Annotated[int, Field(ge=1, le=_MOST_REPEATS)] | None = None
+    #: ``None``, which a file spells ``"auto"``, makes the run adaptive.
+    rounds: Annotated[_Count | None, BeforeValidator(_auto_as_none)] = 3
     seed: Annotated[int, Field(ge=0, lt=_SEED_LIMIT)] = 0
     faults: Annotated[list[Fault], BeforeValidator(_as_faults)] = list(DEFAULT_FAULTS)
     kills: Annotated[int, Field(ge=0, le=_MOST_REPEATS)] = 1

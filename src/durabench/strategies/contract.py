@@ -67,6 +67,8 @@ class StrategySpec:
     check: Callable[[Layout], None] = lambda layout: None
     #: Whether it keeps nothing in memory between saves, so a writer need not load before it saves.
     stateless: bool = False
+    #: Whether each checkpoint is one ``*.pt`` file in torch's format, which it knows only by name.
+    torch_files: bool = False
     #: Whether it is the user's own class. Nothing is known about one, so it is searched more widely.
     users_own: bool = False
     rank_support: RankSupport = RankSupport.NONE

@@ -17,6 +17,7 @@ def spec(background: bool) -> StrategySpec:
         builder(snippet),
         copies=1 if background else 0,
         needs=DURABLE_CALLS,
+        torch_files=True,
         libraries=("torch", "zlib-ng"),
         rank_support=RankSupport.SHARDED,
         snippet=snippet,

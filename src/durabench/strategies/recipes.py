@@ -28,6 +28,7 @@ def recipe_spec(recipe: Recipe, format_name: str) -> StrategySpec:
         needs=frozenset(call for call, needed in calls.items() if needed),
         check=_layout_check(snippet),
         stateless=True,
+        torch_files=format_name == "torch",
         rank_support=RankSupport.SHARDED,
         snippet=snippet,
         proven=hides_unfinished_files and recipe.fsync and recipe.dirsync,

@@ -46,6 +46,22 @@ def test_a_third_is_left_out_only_if_it_is_far_behind():
     assert list(doubts(second=times(1.1), third=times(1.3, (1, 1)))) == ["third"]
 
 
+def test_a_third_that_met_a_busy_disk_stays_in_the_running():
+    assert list(doubts(second=times(1.1), third=times(2, (1, 1), busy=True))) == ["third"]
+
+
+@pytest.mark.parametrize("drift", [1.4, 0.5])
+def test_a_third_is_held_against_the_rounds_that_it_shared_with_the_leader(drift):
+    for third_s, expected in [(1.6, []), (1.4, ["third"])]:
+        best = times(1, (1, 1, drift, drift, drift))
+        rivals = {
+            "second": times(1.001, (1, 1, drift, drift, drift)),
+            "third": times(third_s, (1.01, 1.01)),
+        }
+        found = standing({"best": best, **rivals}, CONFIDENCE_AT_EACH_LOOK)
+        assert [rival for rival in found.doubts if rival != "second"] == expected
+
+
 def test_the_fewest_rounds_are_the_fewest_that_can_decide():
     for rounds in (FEWEST_TO_DECIDE - 1, FEWEST_TO_DECIDE):
         pair = {name: times(time_s, STEADY[:rounds]) for name, time_s in (("a", 1), ("b", 9))}

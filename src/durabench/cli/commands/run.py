@@ -45,7 +45,12 @@ def command(
     faults: options.Faults = None,
     rounds: Annotated[
         int | None,
-        typer.Option(min=1, max=_MOST_ROUNDS, metavar="N", help="Timed saves of each strategy."),
+        typer.Option(
+            min=1,
+            max=_MOST_ROUNDS,
+            metavar="N",
+            help="Timed saves of each strategy. By default, enough to rank the best.",
+        ),
     ] = None,
     ranks: options.Ranks = None,
     seed: options.Seed = None,

@@ -6,6 +6,7 @@ chance to be wrong, so such a run is held to a higher confidence at each one.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from statistics import median
 from typing import Generic, TypeVar
 
 from durabench.records.schema import Run
@@ -54,7 +55,9 @@ def standing(times: Mapping[_Key, FairTimes], confidence: float) -> Standing[_Ke
 
 
 def _is_far_behind(rival: FairTimes, best: FairTimes) -> bool:
-    return min(rival.samples_s) > _FAR_BEHIND * best.median_s
+    # The disk's speed drifts, so the rounds that the leader had after the rival's last do not count.
+    same_rounds_s = best.samples_s[: len(rival.samples_s)]
+    return not rival.busy and min(rival.samples_s) > _FAR_BEHIND * median(same_rounds_s)
 
 
 def _against(rival: FairTimes, best: FairTimes, confidence: float) -> Ranking:

@@ -9,13 +9,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from durabench.records.prospects import server_loses_flushed_data
 from durabench.records.schema import Event, MountFacts, Outcome
 from durabench.records.verdicts import EngineName, Fault, Reason, Verdict
 from durabench.report.analysis import job_causes
 from durabench.report.analysis.cause_kinds import UNFLUSHED_DATA, Cause, CauseKind, Party
 from durabench.report.analysis.data_causes import named
 from durabench.report.analysis.event_index import EventIndex, call_at
-from durabench.report.analysis.mounts import drops_directory_flush, server_loses_flushed_data
+from durabench.report.analysis.mounts import drops_directory_flush
 from durabench.report.analysis.unflushed import with_parents
 
 #: Applies the rules for a local disk to a crash state.

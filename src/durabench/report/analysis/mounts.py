@@ -12,7 +12,3 @@ def on_network(target: Target) -> bool:
 def drops_directory_flush(facts: MountFacts) -> bool:
     """Whether a rename survives the server's power cut only if the file is flushed after it."""
     return facts.survives_power_cut is False and bool(facts.survives_with_second_flush)
-
-
-def server_loses_flushed_data(facts: MountFacts) -> bool:
-    return facts.survives_power_cut is False and not facts.survives_with_second_flush

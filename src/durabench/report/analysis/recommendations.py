@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from durabench.records.cells import Level, Row
-from durabench.records.prospects import beyond_recommending, safe_on_the_client
+from durabench.records.prospects import beyond_recommending, usable_on_a_mount
 from durabench.records.results import ResultFile
 from durabench.records.schema import MountFacts
 from durabench.records.speed.fair_times import fair_times, taken_in_turns
@@ -17,7 +17,6 @@ from durabench.records.targets import why_not_durable
 from durabench.records.verdicts import Fault
 from durabench.report.analysis.mount_causes import client_keeps_data
 from durabench.report.analysis.mount_limits import cause_in_the_client
-from durabench.report.analysis.mounts import server_loses_flushed_data
 from durabench.report.analysis.timings import (
     Measure,
     StrategyTimings,
@@ -63,11 +62,6 @@ class Recommendation:
         return list(dict.fromkeys(fastest.timings for fastest in both if fastest))
 
 
-def is_plain_torch_save(row: Row) -> bool:
-    """Whether the row does what ``torch.save(state, path)`` does, which most users do today."""
-    return (row.strategy, row.format) == ("overwrite", "torch")
-
-
 def recommend(results: Results) -> list[Recommendation]:
     """Return, for each timed target, a recommendation for one process and one for several ranks."""
     by_target: dict[tuple[str, bool], list[Recommendation]] = defaultdict(list)
@@ -104,11 +98,8 @@ def _recommend_from(group: TimingGroup, results: Results) -> Recommendation:
 def _usable_on_a_mount(
     group: TimingGroup, facts: MountFacts, results: Results
 ) -> list[StrategyTimings]:
-    """Leave out those that a power cut is known to harm, unless it would harm them all."""
-    safety = results.safety
-    usable = [timings for timings in group.strategies if safe_on_the_client(timings.row, safety)]
-    unharmed = [t for t in usable if not safety.evidence(t.row, Fault.POWER_CUT).verdict.unsafe]
-    return unharmed if unharmed and not server_loses_flushed_data(facts) else usable
+    rows = usable_on_a_mount((timings.row for timings in group.strategies), facts, results.safety)
+    return [timings for timings in group.strategies if timings.row in rows]
 
 
 def _is_proven(row: Row, results: Results) -> bool:

@@ -37,7 +37,9 @@ class VerdictChange:
             return Direction.NEW_AND_UNKNOWN
         if (unknown and self.old.level is Level.SAFE) or (old.tested and not new.tested):
             return Direction.NO_LONGER_TESTED
-        if old is new or not new.tested:
+        # An adaptive run stops at a first failure, so a milder one says nothing of the worst.
+        stopped = new.unsafe and any(search.file.run.most_rounds for search in self.new.searches)
+        if old is new or not new.tested or (stopped and old.tested):
             return Direction.SAME
         return Direction.BETTER if old.tested else Direction.NEWLY_TESTED
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from durabench.records.cells import Level
+from durabench.records.cells import Level, is_plain_torch_save
 from durabench.records.safety import Safety
 from durabench.records.speed.intervals import TICK_S
-from durabench.report.analysis.recommendations import Recommendation, is_plain_torch_save
+from durabench.report.analysis.recommendations import Recommendation
 from durabench.report.analysis.timings import StrategyTimings, TimingGroup, measure_of_arrival
 from durabench.report.labels import flush_word, strategy_name
 from durabench.report.render.plots import canvas

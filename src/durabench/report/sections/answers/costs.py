@@ -1,10 +1,10 @@
 """What saving costs a training job: for one save as measured, and for a whole job as projected."""
 
-from durabench.records.cells import Level, Row
+from durabench.records.cells import Level, Row, is_plain_torch_save
 from durabench.records.safety import Safety
 from durabench.records.targets import why_not_durable
 from durabench.report.analysis.goodput import TrainingJob, best_interval_s, goodput
-from durabench.report.analysis.recommendations import Recommendation, is_plain_torch_save
+from durabench.report.analysis.recommendations import Recommendation
 from durabench.report.analysis.timings import StrategyTimings
 from durabench.report.blocks import Block, Line, Table, TableEntry, TableRow, Tone
 from durabench.report.labels import row_name, with_ranks

@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 
-from durabench.records.cells import CellResult, Level
+from durabench.records.cells import CellResult, Level, is_plain_torch_save
 from durabench.records.safety import Safety
 from durabench.records.schema import Target
 from durabench.records.targets import mount_faults_of
 from durabench.records.verdicts import DEFAULT_FAULTS, Fault, Verdict
-from durabench.report.analysis.recommendations import is_plain_torch_save
 from durabench.report.blocks import Block, Line, Table, TableEntry, TableRow, Tone
 from durabench.report.labels import FAULT_NAMES, methods_and_sizes, with_ranks
 from durabench.report.wording import counted

@@ -44,7 +44,7 @@ def _rankings(undecided: list[FastestStrategy], file: ResultFile) -> Iterator[Bl
     target, rounds = rivals[0].row.target, max(len(timings.rounds) for timings in rivals)
     busy = any(one.doubt is Ranking.BUSY_HOST for one in undecided)
     remedy = "Stop other work on the disk, and time them again" if busy else "Time them for longer"
-    text = f"{', and '.join(questions)}. The budget ended after {rounds} rounds. {remedy}:"
+    text = f"{', and '.join(questions)}. The run ended after {rounds} rounds. {remedy}:"
     yield Line(text, f"Still open on {target}:", Tone.DOUBTFUL)
     rows = [timings.row for timings in rivals]
     command = rounds_command(file.run, file.targets[target], rows, _MORE_ROUNDS * rounds)
