@@ -27,11 +27,12 @@ present=$("$python" -c 'from importlib.metadata import version; print(version("t
 
 # Torch's own dependencies are left to the caller's install, so that they come from the usual index.
 install() {
-    "$python" -m pip install --quiet --no-compile --no-deps "$@" "$pin+cpu" >/dev/null 2>&1
+    said=$("$python" -m pip install --quiet --no-compile --no-deps "$@" "$pin+cpu" 2>&1)
 }
 
 echo "Looking for torch's CPU build. For a virtual environment that will meet a GPU, set TORCH_BUILD=cuda."
 # The sources that pip is set to use come first, since a firewall may let nothing else through.
 install || install --index-url "$index" --retries 1 --timeout 15 ||
     echo "No $pin+cpu could be had from pip's sources or from $index. PyPI's build takes" \
-        "several gigabytes. To name a mirror of the CPU builds, set TORCH_CPU_INDEX." >&2
+        "several gigabytes. To name a mirror of the CPU builds, set TORCH_CPU_INDEX." \
+        "pip said: $said" >&2

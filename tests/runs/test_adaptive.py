@@ -13,7 +13,6 @@ from durabench.records.safety import assess
 from durabench.records.speed.standings import FEWEST_TO_DECIDE, FIRST_ROUNDS, MOST_ROUNDS
 from durabench.records.verdicts import Fault
 from durabench.report.analysis.recommendations import recommend
-from durabench.report.analysis.verdict_changes import Direction, verdict_changes
 from durabench.runs import forecast, round_budget
 from durabench.runs.calibration import calibrated
 from durabench.runs.contest import contest, eligible
@@ -60,15 +59,6 @@ def test_on_a_mount_the_rounds_go_to_those_that_a_power_cut_did_not_harm(tmp_pat
     assert recommendation.limited
     assert found.leaders == found.undecided == {one.row for one in recommendation.recommended}
     assert {row.strategy for row in found.leaders} == {"careful"}
-
-
-def test_a_milder_first_failure_is_no_improvement(tmp_path):
-    old = loaded(tmp_path, [DISK, *crashed("x", power_cut="lost")]).safety
-    for most_rounds, expected in [(0, Direction.BETTER), (MOST_ROUNDS, Direction.SAME)]:
-        records = [DISK, *crashed("x", power_cut="rolled-back")]
-        new = loaded(tmp_path, records, most_rounds=most_rounds).safety
-        changes = verdict_changes(old, DISK.name, new, DISK.name)
-        assert [c.direction for c in changes if c.new.fault is Fault.POWER_CUT] == [expected]
 
 
 def test_a_lone_strategy_gets_enough_rounds_to_be_compared_even_if_it_is_unsafe(tmp_path):
@@ -124,6 +114,14 @@ def test_an_unsafe_strategy_gets_few_rounds_and_one_failure(tmp_path):
     assert levels == {"overwrite": Level.UNSAFE, "rename+fsync+dirsync": Level.SAFE}
     full_size = [o for o in result.outcomes if o.size_bytes == plan.bank.size_bytes]
     assert {o.strategy for o in full_size if o.fault is Fault.KILL} == {"rename+fsync+dirsync"}
+    assert [c.row.strategy for c in assess([result]).cells if c.may_be_worse] == ["overwrite"]
+
+
+def test_a_run_records_the_flags_that_would_repeat_its_searches(tmp_path):
+    flags = {"seed": 0, "timeout": "90s", "faults": ["kill", "io-error"]}
+    words = " ".join(planned(tmp_path, "rename", **flags).header().flags)
+    for expected in ("--seed 0", "--timeout 90s", "--fault kill --fault io-error", "--size"):
+        assert expected in words
 
 
 @pytest.mark.parametrize(("name", "goes_on"), [("overwrite", True), ("rename", False)])

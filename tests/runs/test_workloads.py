@@ -35,6 +35,7 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
     ("text", "words"),
     [
         ("round = 3", "Did you mean rounds"),
+        ('rounds = "many"', 'Give a number, or "auto"'),
         ("rounds = 0", "rounds is '0'"),
         ("rounds = true", "rounds is 'True'"),
         ("strategies = []", "strategies"),

@@ -53,6 +53,10 @@ class Budget:
     def is_default(self) -> bool:
         return self.optional_s < math.inf
 
+    @property
+    def ends_at_failure(self) -> bool:
+        return self.fail_fast or self.one_failure
+
     def expected_s(self, cost: Cost) -> float:
         """Return how long a search of this cost should take within these limits."""
         optional_states = cost.optional_states
@@ -118,7 +122,7 @@ class Allowance:
 
     @property
     def failed_fast(self) -> bool:
-        return self._failed and (self._budget.fail_fast or self._budget.one_failure)
+        return self._failed and self._budget.ends_at_failure
 
     @property
     def interrupt_at_s(self) -> float:

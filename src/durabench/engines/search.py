@@ -224,6 +224,7 @@ class _SearchLoop:
             bound=recording.bound,
             states_same=recording.same,
             scenario=planned.scenario,
+            ends_at_failure=planned.budget.ends_at_failure,
         )
         if trouble:
             raise trouble

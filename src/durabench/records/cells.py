@@ -73,6 +73,11 @@ class SearchResult:
         return worst(self.counts)
 
     @property
+    def stopped_at_failure(self) -> bool:
+        """Whether it ended at its first failure, which need not be the worst."""
+        return self.verdict.unsafe and any(trial.ends_at_failure for trial in self.trials.values())
+
+    @property
     def tried(self) -> int:
         return sum(count for verdict, count in self.counts.items() if verdict.tested)
 
@@ -135,6 +140,12 @@ class CellResult:
     def deciding(self) -> list[SearchResult]:
         """The searches that gave the worst verdict."""
         return [search for search in self.searches if search.verdict is self.verdict]
+
+    @property
+    def may_be_worse(self) -> bool:
+        """Whether every search that failed stopped there, and so none looked for a worse failure."""
+        failed = [search for search in self.searches if search.verdict.unsafe]
+        return bool(failed) and all(search.stopped_at_failure for search in failed)
 
     @property
     def modelled(self) -> bool:

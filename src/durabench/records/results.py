@@ -64,6 +64,9 @@ class ResultFile:
         assert isinstance(run, Run)
         outcomes = [record for record in records if isinstance(record, Outcome)]
         trials = [record for record in records if isinstance(record, Trial)]
+        # A save is timed only between searches, never during one.
+        last = next((r for r in reversed(records) if isinstance(r, Outcome | Timing)), None)
+        cut_off = [last] if isinstance(last, Outcome) and last.fault is not Fault.NONE else []
         return cls(
             path,
             label or run.label,
@@ -73,7 +76,7 @@ class ResultFile:
             run.wanted or [],
             [record for record in records if isinstance(record, Timing)],
             [record for record in records if isinstance(record, Baseline)],
-            outcomes + _unfinished(outcomes, trials, complete=ran_to_its_end),
+            outcomes + _unfinished(outcomes, trials, cut_off, complete=ran_to_its_end),
             trials,
             [record for record in records if isinstance(record, Note)],
             [record for record in records if isinstance(record, Leak)],
@@ -137,8 +140,13 @@ def _with_every_target(records: Sequence[Record]) -> list[Record]:
     return [run, *bare, *records[1:]]
 
 
-def _unfinished(outcomes: list[Outcome], trials: list[Trial], complete: bool) -> list[Outcome]:
-    """Return an ``untested`` outcome for each search that was interrupted, never began or lost records."""
+def _unfinished(
+    outcomes: list[Outcome], trials: list[Trial], cut_off: list[Outcome], complete: bool
+) -> list[Outcome]:
+    """Return an ``untested`` outcome for each search that was interrupted, never began or lost records.
+
+    ``cut_off`` holds the file's last outcome, if its search may have been under way at the end.
+    """
     judged = Counter(outcome.trial for outcome in outcomes)
     closed = {trial.id for trial in trials if judged[trial.id] >= trial.states_tried}
     suspects: list[Outcome | Trial] = [trial for trial in trials if trial.id not in closed]
@@ -146,7 +154,7 @@ def _unfinished(outcomes: list[Outcome], trials: list[Trial], complete: bool) ->
     detail = "Some of this search's records are missing from the file. Run it again."
     if not complete:
         # The last search may have had more trials to come, even if it stopped between two.
-        suspects += [outcome for outcome in outcomes[-1:] if outcome.fault is not Fault.NONE]
+        suspects += cut_off
         detail = "The run ended before this search did. Run it again to the end."
     details = {search_key(suspect): (suspect, detail) for suspect in suspects}
     # Without an outcome, a search that tried nothing would not be missed among its cell's others.

@@ -109,8 +109,8 @@ class Run(_Model):
     rounds: Count = 0
     most_rounds: Count = 0
     bank: BankFacts | None = None
-    #: The flags that give this bank again. A word in capitals stands for a path.
-    bank_flags: list[str] = []
+    #: The flags that give this bank and these searches again. A word in capitals stands for a path.
+    flags: list[str] = []
     machine: Machine = Machine()
     strategies: list[StrategyFacts] = []
     #: What it set out to test, so that a search which never ran is missed. The first release did not
@@ -323,6 +323,8 @@ class Trial(Cell):
     states_same: Count = 0
     #: What the job was doing, in words such as "in the first save". It is empty for ordinary saves.
     scenario: str = ""
+    #: The search was set to end at its first failure, so a worse one may lie beyond it.
+    ends_at_failure: bool = False
 
 
 class Leak(Cell):

@@ -131,7 +131,7 @@ def rounds_command(run: Run, target: Target, rows: Sequence[Row], rounds: int) -
         words += _client_flags(target)
     if run.label:
         words += ["--label", run.label]
-    words += run.bank_flags
+    words += run.flags
     for strategy in dict.fromkeys(row.strategy for row in rows):
         words += ["--strategy", strategy]
     formats = list(dict.fromkeys(row.format for row in rows if row.format != "own"))

@@ -43,8 +43,8 @@ class TimingSettings:
     timeout_s: float | None = None
     #: After ``rounds``, the strategies that might be recommended get more, until they are ranked.
     adaptive: bool = False
-    #: ``Run.bank_flags`` explains these.
-    bank_flags: tuple[str, ...] = ()
+    #: ``Run.flags`` explains these.
+    flags: tuple[str, ...] = ()
 
     @property
     def limit_s(self) -> float:
@@ -104,7 +104,7 @@ class Plan:
             seed=self.searches.seed,
             rounds=self.timing.rounds if self.timing else 0,
             most_rounds=MOST_ROUNDS if self.timing and self.timing.adaptive else 0,
-            bank_flags=list(self.timing.bank_flags) if self.timing else [],
+            flags=list(self.timing.flags) if self.timing else [],
             bank=self.bank.facts() if self.bank else None,
             machine=describe_machine(sorted(libraries)),
             strategies=list(dict.fromkeys(candidate.facts() for candidate in self.candidates)),

@@ -196,20 +196,28 @@ def _timing(
         sustain_s,
         timeout_s,
         adaptive=rounds is None,
-        bank_flags=_bank_flags(request),
+        flags=_repeated_flags(request),
     )
 
 
-def _bank_flags(request: Request) -> tuple[str, ...]:
+def _repeated_flags(request: Request) -> tuple[str, ...]:
     flags: list[str] = []
     if (workload := request.workload.lower()) != Request.workload:
         flags += ["--workload", workload if workload in built_in() else "WORKLOAD"]
-    if request.size:
-        flags += ["--size", request.size]
     if request.from_checkpoint:
         flags += ["--from-checkpoint", "CHECKPOINT"]
-    if request.device:
-        flags += ["--device", request.device]
+    given = {
+        "--size": request.size,
+        "--device": request.device,
+        "--seed": request.seed,
+        "--crash-size": request.crash_size,
+        "--budget": request.budget,
+        "--max-states": request.max_states,
+        "--timeout": request.timeout,
+    }
+    for flag, value in [*given.items(), *(("--fault", fault) for fault in request.faults)]:
+        if value is not None:
+            flags += [flag, str(value)]
     return tuple(flags)
 
 

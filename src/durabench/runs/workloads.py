@@ -46,7 +46,11 @@ def _as_faults(value: object) -> object:
 
 
 def _auto_as_none(value: object) -> object:
-    return None if str(value).strip().lower() == "auto" else value
+    if not isinstance(value, str) or not value.strip().isalpha():
+        return value
+    if value.strip().lower() != "auto":
+        raise BadInputError(f'rounds is {quoted(value)}. Give a number, or "auto".')
+    return None
 
 
 _Count = Annotated[int, Field(ge=1, le=_MOST_REPEATS)]

@@ -10,7 +10,7 @@ from durabench.report.render.terminal import summary
 from tests.report.canned import DISK, bounded, crashed, loaded, printed, timings
 
 NOISY = (1, 1.3, 0.7, 1.2, 0.8)
-ADAPTIVE = {"rounds": 2, "most_rounds": MOST_ROUNDS, "bank_flags": ["--size", "1GiB"]}
+ADAPTIVE = {"rounds": 2, "most_rounds": MOST_ROUNDS, "flags": ["--size", "1GiB"]}
 
 
 def pair(rival_s, **rounds):
@@ -53,3 +53,11 @@ def test_a_faster_strategy_whose_search_was_cut_is_open_and_not_recommended(tmp_
     assert "fast" not in table
     assert "whether fast, which was faster, is safe" in rest
     assert "--strategy fast --fault kill --size 4MiB --budget 0" in rest
+
+
+@pytest.mark.parametrize("timed_after", [False, True])
+def test_an_interrupt_in_a_later_round_leaves_finished_searches_finished(tmp_path, timed_after):
+    timed, searched = timings("a", 1), crashed("a")
+    records = [*searched, *timed] if timed_after else [*timed, *searched]
+    results = loaded(tmp_path, [DISK, *records], status="interrupted", **ADAPTIVE)
+    assert all(cell.verdict.tested for cell in results.safety.cells) == timed_after

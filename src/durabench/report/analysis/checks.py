@@ -93,7 +93,11 @@ def _check_verdicts(comparison: Comparison, found: RegressionCheck) -> None:
         direction = change.direction
         if direction in (Direction.WORSE, Direction.NEW_AND_UNSAFE):
             found.regressions.append(_moved(change.new, direction))
-        elif direction in (Direction.NO_LONGER_TESTED, Direction.NEW_AND_UNKNOWN):
+        elif direction in (
+            Direction.NO_LONGER_TESTED,
+            Direction.NEW_AND_UNKNOWN,
+            Direction.NOT_COMPARABLE,
+        ):
             found.unchecked.append(_moved(change.new, direction))
     for cell in comparison.cells_on_added_targets:
         if cell.level is Level.UNSAFE:

@@ -1,11 +1,11 @@
 """Lines up the cells that two results have on a pair of targets, and says which way each one moved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from durabench.records.cells import CellResult, Level
 from durabench.records.safety import Safety
-from durabench.records.verdicts import EngineName, Fault, Verdict, worst
+from durabench.records.verdicts import EngineName, Fault, worst
 
 
 class Direction(StrEnum):
@@ -15,6 +15,7 @@ class Direction(StrEnum):
     NEW_AND_UNSAFE = "new, and unsafe"
     NEW_AND_UNKNOWN = "new, and unknown"
     NO_LONGER_TESTED = "no longer tested"
+    NOT_COMPARABLE = "not comparable: one search stopped at its first failure"
     SAME = "same"
     BETTER = "better"
     NEWLY_TESTED = "newly tested"
@@ -30,24 +31,25 @@ class VerdictChange:
     @property
     def direction(self) -> Direction:
         old, new = self.old.verdict, self.new.verdict
-        if _is_worse(old, new) or self._worse_under_one_engine:
+        if _is_worse(self.old, self.new) or self._worse_under_one_engine:
             return Direction.WORSE if self.old.searches else Direction.NEW_AND_UNSAFE
         unknown = self.new.level is Level.UNKNOWN
         if unknown and _is_absent(self.old):
             return Direction.NEW_AND_UNKNOWN
         if (unknown and self.old.level is Level.SAFE) or (old.tested and not new.tested):
             return Direction.NO_LONGER_TESTED
-        # An adaptive run stops at a first failure, so a milder one says nothing of the worst.
-        stopped = new.unsafe and any(search.file.run.most_rounds for search in self.new.searches)
-        if old is new or not new.tested or (stopped and old.tested):
+        if old is new or not new.tested:
             return Direction.SAME
+        milder = self.new if worst((old, new)) is old else self.old
+        if old.tested and milder.may_be_worse:
+            return Direction.NOT_COMPARABLE
         return Direction.BETTER if old.tested else Direction.NEWLY_TESTED
 
     @property
     def _worse_under_one_engine(self) -> bool:
         """A cell's verdict is the worst of its engines', so one engine can hide another's change."""
         shared = {s.engine for s in self.old.searches} & {s.engine for s in self.new.searches}
-        return any(_is_worse(_verdict_of(self.old, e), _verdict_of(self.new, e)) for e in shared)
+        return any(_is_worse(_part_of(self.old, e), _part_of(self.new, e)) for e in shared)
 
 
 def _is_absent(cell: CellResult) -> bool:
@@ -55,12 +57,13 @@ def _is_absent(cell: CellResult) -> bool:
     return not (cell.searches or cell.gaps)
 
 
-def _is_worse(old: Verdict, new: Verdict) -> bool:
-    return new.unsafe and new is not old and worst((old, new)) is new
+def _is_worse(old: CellResult, new: CellResult) -> bool:
+    harms_more = new.verdict.unsafe and worst((old.verdict, new.verdict)) is not old.verdict
+    return harms_more and not old.may_be_worse
 
 
-def _verdict_of(cell: CellResult, engine: EngineName) -> Verdict:
-    return worst(search.verdict for search in cell.searches if search.engine is engine)
+def _part_of(cell: CellResult, engine: EngineName) -> CellResult:
+    return replace(cell, searches=[search for search in cell.searches if search.engine is engine])
 
 
 def verdict_changes(

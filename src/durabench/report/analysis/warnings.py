@@ -51,9 +51,10 @@ def _about_load(results: Results) -> Iterator[Note]:
 def _about_timings(group: TimingGroup, target: Target) -> Iterator[Note]:
     where = f"{group.target} at {group.size_label}"
     if noisy := _names([timings for timings in group.strategies if _is_noisy(timings)]):
+        rounds = max(len(timings.rounds) for timings in group.strategies)
         yield Note(
             message=f"Noise on {where}: the rounds of {noisy} vary by over {_NOISY_SPREAD:.0%}.",
-            remedy="Stop other work on the machine, and raise --rounds.",
+            remedy=f"Stop other work on the machine, and give --rounds {2 * rounds}.",
         )
     if target.volatile:
         return  # Warm reads and instant flushes are to be expected there.

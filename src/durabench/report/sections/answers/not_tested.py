@@ -75,6 +75,11 @@ def _limits_of_searches(results: Results) -> Iterator[str]:
     if engines := engines_standing_in_for_a_drive(safety):
         how = " or ".join(words for e, words in _HOW_CUTS_WERE_MADE.items() if e in engines)
         yield f"Whether a drive honours flushes: power cuts were {how}. See `durabench plug`."
+    if stopped := [row_name(cell.row) for cell in safety.cells if cell.may_be_worse]:
+        yield (
+            f"The worst that can happen to {listed(stopped, _MOST_NAMES)}: searches stopped at "
+            "their first failure. See `durabench crash`."
+        )
     searches = [search for cell in safety.cells for search in cell.searches]
     yield from _untried_states(searches)
     timed_bytes = max((group.size_bytes for group in timing_groups(results)), default=0)
