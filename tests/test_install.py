@@ -56,7 +56,7 @@ def imports_of(*command, cwd):
     return {line.rpartition("|")[2].strip().partition(".")[0] for line in profile.splitlines()}
 
 
-@pytest.mark.parametrize("source", [built_wheel, git_url])
+@pytest.mark.parametrize("source", [built_wheel, pytest.param(git_url, marks=pytest.mark.long)])
 def test_an_installed_copy_runs_and_reports_without_torch(tmp_path, source):
     durabench = install(source(tmp_path), tmp_path / "environment")
     elsewhere = tmp_path / "elsewhere"

@@ -44,6 +44,7 @@ def test_a_mutant_that_can_lose_data_is_caught(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", HARMLESS)
+@pytest.mark.long
 def test_a_mutant_that_cannot_lose_data_is_not_blamed(name, tmp_path):
     assert harm_of(MUTANTS[name].source) is None
     answer, printed = crash(MUTANTS[name], tmp_path, ["--fault", "io-error"])

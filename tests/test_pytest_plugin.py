@@ -32,6 +32,7 @@ def test_the_fixture_asks_about_a_storage_only_if_it_is_given_one(assert_crash_s
         assert_crash_safe("durable", **cuts, directory=memory)
 
 
+@pytest.mark.long
 def test_the_fixture_stops_at_the_first_failure(assert_crash_safe):
     with pytest.raises(pytest.fail.Exception, match="lost") as failed:
         assert_crash_safe(DeletesFirst, faults=["kill", "power-cut"], engine="model", size="16KiB")

@@ -38,7 +38,12 @@ def contents(folder):
 
 @pytest.mark.parametrize(
     ("name", "safe"),
-    [("Published", True), ("InPlace", False), ("Moved", True), ("MovedWithoutRecovery", False)],
+    [
+        ("Published", True),
+        ("InPlace", False),
+        pytest.param("Moved", True, marks=pytest.mark.long),
+        ("MovedWithoutRecovery", False),
+    ],
 )
 def test_a_folder_survives_every_power_cut_of_the_model(name, safe, tmp_path):
     strategy = resolve(f"tests.support.publishers:{name}")

@@ -206,6 +206,7 @@ def test_sigkill_while_an_image_is_mounted_leaves_no_mount_and_no_loop_device(tm
     assert cleared
 
 
+@pytest.mark.long
 def test_an_image_mounted_in_the_open_outlives_sigkill_until_the_next_run(tmp_path):
     try:
         kill_on_an_image([sys.executable, "-c", IN_THE_OPEN], tmp_path)

@@ -112,7 +112,9 @@ def test_a_dry_run_states_its_needs_and_leaves_nothing(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)]
+)
 def test_an_interrupted_run_cleans_up_and_still_reports(tmp_path, number):
     target, out = tmp_path / "target", tmp_path / "out.jsonl"
     target.mkdir()
@@ -188,6 +190,7 @@ def test_the_benchmark_suite_gives_the_eight_cells_and_a_report(tmp_path):
     assert len((tmp_path / "csv/timings.csv").read_text().splitlines()) == 1 + 9
 
 
+@pytest.mark.long
 def test_an_interrupted_benchmark_suite_does_not_pass_for_complete(tmp_path):
     out = tmp_path / "out.jsonl"
     command = [sys.executable, "-m", "pytest", "--benchmark-only", "-p", "no:cacheprovider"]

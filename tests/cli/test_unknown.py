@@ -145,6 +145,7 @@ def test_bad_input_leaves_no_earlier_runs_junit_to_be_taken_for_this_ones(tmp_pa
     assert ElementTree.parse(tmp_path / "r.xml").getroot().get("errors") == "1"
 
 
+@pytest.mark.long
 def test_the_settling_command_keeps_the_name_and_label_so_that_the_results_merge(tmp_path):
     flags = ("--fault", "kill", "--size", "16KiB", "--label", "A", "--max-states", 1)
     words = settling_command(crash(tmp_path, "durable", "nvme=.", *flags, "--out", "a.jsonl"))

@@ -50,6 +50,7 @@ def slow_plan(tmp_path):
     return plan_crash(request, [slow], scratch=tmp_path)
 
 
+@pytest.mark.long
 def test_a_log_shows_the_control_run_the_revised_estimate_and_each_search(tmp_path):
     plan, log = slow_plan(tmp_path), Listening()
     execute(plan, tmp_path / "r.jsonl", log)

@@ -25,7 +25,9 @@ CELLS = [
     for recipe, row in TABLE.items()
     for filesystem, expected in zip(FILESYSTEMS, row, strict=True)
 ]
-SEEDS = range(5)
+each_share_of_seeds = pytest.mark.parametrize(
+    "seeds", [(0, 1), pytest.param((2, 3, 4), marks=pytest.mark.long)], ids=str
+)
 #: Finding a loss within so few states also guards the order of the search.
 STATES = {LOST: 6, ROLLED_BACK: 6, INTACT: 24}
 
@@ -34,21 +36,23 @@ def saving(recipe):
     return StrategySubject(resolve(recipe), bank_spec("mixed", 4 * MIB))
 
 
+@each_share_of_seeds
 @pytest.mark.parametrize(("recipe", "filesystem", "expected"), CELLS)
-def test_each_recipe_gets_its_verdict_every_time(tmp_path, recipe, filesystem, expected):
+def test_each_recipe_gets_its_verdict_every_time(tmp_path, recipe, filesystem, expected, seeds):
     subject, until = saving(recipe), LOST if expected is LOST else None
     runs = [
         findings(subject, filesystem, tmp_path, until, states=STATES[expected], seed=seed)
-        for seed in SEEDS
+        for seed in seeds
     ]
-    assert [verdict(found) for found in runs] == [expected] * len(SEEDS)
+    assert [verdict(found) for found in runs] == [expected] * len(seeds)
     assert all(outcome.verdict.tested for found in runs for outcome in outcomes(found))
 
 
+@each_share_of_seeds
 @pytest.mark.parametrize("recipe", ["rename", "rename+fsync+dirsync"])
-def test_nothing_is_safe_without_barriers(tmp_path, recipe):
+def test_nothing_is_safe_without_barriers(tmp_path, recipe, seeds):
     subject = saving(recipe)
-    for seed in SEEDS:
+    for seed in seeds:
         found = findings(subject, "ext4:barrier=0", tmp_path, ROLLED_BACK, states=6, seed=seed)
         assert verdict(found).unsafe
 

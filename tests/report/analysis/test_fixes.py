@@ -254,6 +254,7 @@ def test_mounting_with_barriers_mends_a_mount_without_them(tmp_path):
     assert_passes(subject, REAL_CUTS, tmp_path)
 
 
+@pytest.mark.long
 def test_a_name_for_each_step_mends_a_filesystem_without_a_journal(tmp_path):
     """The other fix that is printed, a journal, is the pass at the end of the test above."""
     bare = image(
@@ -285,7 +286,9 @@ def test_reporting_after_the_flush_mends_a_program_that_reports_before_it(tmp_pa
     assert_passes(replacing("sync {dir} && echo saved"), CUTS, tmp_path)
 
 
-@pytest.mark.parametrize("search", [CUTS, REAL_CUTS], ids=["model", "block"])
+@pytest.mark.parametrize(
+    "search", [pytest.param(CUTS, marks=pytest.mark.long), REAL_CUTS], ids=["model", "block"]
+)
 def test_an_audit_blames_the_file_that_its_check_reads(search, tmp_path):
     """Lightning saves in this way: a log, a file for the step, and then ``last.ckpt`` in place."""
 
