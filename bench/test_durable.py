@@ -28,6 +28,9 @@ from durabench.system.scratch.folders import scratch_folder
 
 pytestmark = pytest.mark.targets
 
+#: A stall is short and varies by a third between rounds, so the background measures get more of them.
+_BACKGROUND_REPEATS = 3
+
 
 @pytest.fixture(scope="module")
 def tables(request):
@@ -55,7 +58,9 @@ def _measure(spec, folder, rounds):
         state = Bank(spec).state
         extra = {"extra bytes": [measures.extra_memory_bytes(state, folder)]}
         times = measures.save_times(state, folder, rounds)
-        return times, extra | measures.background_samples(state, folder, rounds)
+        return times, extra | measures.background_samples(
+            state, folder, _BACKGROUND_REPEATS * rounds
+        )
 
     return call_forked(samples, 600 * (rounds + 1))
 
