@@ -65,6 +65,21 @@ def test_the_journal_is_what_makes_a_flushed_rename_atomic(tmp_path):
     assert {path.name: path.read_text() for path in (bare / "left").iterdir()} == {"t": "new\n"}
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("strategy", "status"), [("marker+fsync+dirsync", 0), ("saver", 1)])
+def test_only_a_name_for_each_save_survives_a_second_save_of_a_step(tmp_path, strategy, status):
+    """The manual and the reports say what to use without a journal, and this holds them to it."""
+    with made_target(tmp_path, "ext4", "-O ^has_journal") as target:
+        done = commands.durabench(
+            *("crash", target, "--strategy", strategy, "--fault", "power-cut", "--size", "16KiB"),
+            *("--engine", "block", "--out", "r.jsonl"),
+            cwd=tmp_path,
+        )
+    assert done.returncode == status, done.stdout
+    failures = [o for o in commands.records(tmp_path / "r.jsonl", Outcome) if o.verdict.unsafe]
+    assert all("second save" in outcome.scenario for outcome in failures)
+
+
 def test_a_file_that_the_program_leaves_alone_survives_every_cut(tmp_path):
     program = "echo new > {dir}/t && sync {dir}/t && rm {dir}/t && echo new > {dir}/u"
     assert audit(tmp_path, "-O ^has_journal", program, "grep -qx old {dir}/f") == (0, [])

@@ -122,3 +122,11 @@ def test_a_file_that_is_loaded_while_it_may_have_holes_is_never_recommended(tmp_
 def test_a_finished_file_that_has_lost_its_failures_recommends_nothing(tmp_path):
     records = [DISK, *timings("fast", 1), *crashed("fast", kill="lost")]
     assert recommended(tmp_path, [r for r in records if getattr(r, "verdict", "") != "lost"]) == []
+
+
+@pytest.mark.parametrize(("journal", "safer"), [(True, "durable"), (False, "marker+fsync+dirsync")])
+def test_the_strategy_to_try_next_suits_the_filesystem(tmp_path, journal, safer):
+    disk = DISK.model_copy(update={"journal": journal})
+    records = [disk, *timings("x", 1, target=disk), *crashed("x", disk, kill="lost")]
+    (found,) = recommend(loaded(tmp_path, records))
+    assert found.why_none.endswith(f"Try --strategy {safer}.")

@@ -242,6 +242,7 @@ def _no_journal(crash: CrashEvidence) -> Cause | None:
         paths,
         f"The filesystem has no journal, so a cut during the rename over {data_causes.named(paths)} "
         "can lose both the old file and the new.",
-        "Use a filesystem with a journal, or give each checkpoint a name of its own, as Saver does.",
+        "Use a filesystem with a journal, or give each checkpoint a name of its own, "
+        "as marker+fsync+dirsync does.",
         at_fault=(Party.MOUNT,),
     )

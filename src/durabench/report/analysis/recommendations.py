@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from durabench.records.cells import Level, Row
 from durabench.records.prospects import beyond_recommending, usable_on_a_mount
 from durabench.records.results import ResultFile
-from durabench.records.schema import MountFacts
+from durabench.records.schema import MountFacts, Target
 from durabench.records.speed.fair_times import fair_times, taken_in_turns
 from durabench.records.speed.intervals import Ranking
 from durabench.records.speed.standings import confidence_for, standing
@@ -130,12 +130,18 @@ def _why_none_is_safe(group: TimingGroup, results: Results) -> str:
     if why := why_not_durable(target) or _fault_of_the_mount(group, results):
         return why
     if all(beyond_recommending(timings.row, results.safety) for timings in group.strategies):
-        # On a mount, or without a journal, a rename over the old file can lose both versions.
-        safer = "saver" if target.mount or target.journal is False else "durable"
-        return f"Every strategy timed here can lose data. Try --strategy {safer}."
+        return f"Every strategy timed here can lose data. Try --strategy {_safer_on(target)}."
     if not all(file.complete for file in results.sources if group.target in file.targets):
         return "The run was cut short, so no strategy is known to be safe."
     return "No strategy was shown to be safe under every fault: see what was not tested."
+
+
+def _safer_on(target: Target) -> str:
+    """On a mount, or without a journal, a rename over the old file can lose both versions."""
+    if target.journal is False:
+        # ``Saver`` renames over the old file when it saves a step again, and this never does.
+        return "marker+fsync+dirsync"
+    return "saver" if target.mount else "durable"
 
 
 def _fastest(
