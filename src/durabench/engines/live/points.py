@@ -63,7 +63,12 @@ def kind_of(call: FileCall) -> Hashable:
 
 
 def cases_of(calls: list[PausedCall], seed: int) -> list[Case]:
-    """Return the cases among all of a rehearsal's calls, in the order of the calls."""
+    """Return the cases among all of a rehearsal's calls, in the order of the calls.
+
+    Within a save, they go rank by rank. Ranks race each other, so if the order in which their calls
+    arrived counted, the same seed would choose other crash states in each run.
+    """
+    calls = sorted(calls, key=lambda paused: (paused.save, paused.id.rank or 0))
     roles = _roles(calls, random.Random(seed))
     last_save = max([1, *(paused.save for paused in calls)])
     last_changes: dict[Hashable, Hashable] = {}
