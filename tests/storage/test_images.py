@@ -1,8 +1,9 @@
 import os
+import shutil
 
 import pytest
 
-from durabench.records.errors import BadInputError
+from durabench.records.errors import BadInputError, UntestableError
 from durabench.records.sizes import MIB
 from durabench.storage.facts import free_bytes
 from durabench.storage.filesystems import parse_filesystem
@@ -31,6 +32,34 @@ def test_an_image_has_the_room_and_goes_cold(tmp_path, name):
             with next(tmp_path.glob("*/backing/image")).open("rb") as image:
                 assert cached_pages(image.fileno()) == 0
     assert (os.listdir(tmp_path), left_behind(tmp_path)) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("complaint", "passes"),
+    [
+        ("cannot check mount status of $device: No such device or address", True),
+        ("unable to open $device: Input/output error", False),
+    ],
+)
+def test_mkfs_is_run_again_only_if_another_loop_device_got_in_its_way(
+    tmp_path, monkeypatch, complaint, passes
+):
+    """The race lasts microseconds, so a wrapper fails the first run as mkfs.btrfs then does."""
+    require("btrfs")
+    wrapper = tmp_path / "mkfs.btrfs"
+    wrapper.write_text(
+        f'#!/bin/sh\nmkdir "$0.ran" 2>/dev/null || exec {shutil.which(wrapper.name)} "$@"\n'
+        f'for device; do :; done\necho "ERROR: {complaint}" >&2\nexit 1\n'
+    )
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    making = image_target(tmp_path, parse_filesystem("btrfs"), 0, reserve=False)
+    if passes:
+        with making as directory:
+            assert mount_of(directory).filesystem == "btrfs"
+    else:
+        with pytest.raises(UntestableError, match="Input/output error"), making:
+            pass
 
 
 def test_an_image_in_memory_is_never_cold(tmp_path):

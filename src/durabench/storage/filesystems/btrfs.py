@@ -115,6 +115,9 @@ BTRFS = Filesystem(
     mkfs_arguments=_mkfs_arguments,
     carried="barrier nobarrier commit compress compress-force nodatacow nodatasum flushoncommit "
     "notreelog autodefrag max_inline",
+    # mkfs.btrfs looks up the file behind every mounted loop device, and gives up if another program
+    # detaches one meanwhile.
+    passing_complaints=("cannot check mount status",),
     attribute_options={
         _COMPRESS_FL: "compress",
         _NO_COMPRESS_FL: "compress=no",

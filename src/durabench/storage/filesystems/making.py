@@ -11,6 +11,8 @@ from durabench.storage.filesystems.programs import find_program, program_failure
 from durabench.storage.filesystems.spec import FilesystemSpec
 from durabench.system.linux import loops, mounts
 
+_MKFS_ATTEMPTS = 5
+
 
 def check_mountable(filesystem: FilesystemSpec) -> None:
     """Raise ``UntestableError`` unless an image of this filesystem can be made and mounted."""
@@ -45,7 +47,10 @@ def make_filesystem(filesystem: FilesystemSpec, loop: loops.Loop) -> None:
     """Run mkfs on the device, and raise ``UntestableError`` if it fails."""
     row = filesystem.row
     command = [*row.mkfs.split(), *row.mkfs_arguments(dict(filesystem.features)), str(loop.path)]
-    status, complaint = run_program(command, row.package)
+    for _ in range(_MKFS_ATTEMPTS):
+        status, complaint = run_program(command, row.package)
+        if not (status and any(words in complaint for words in row.passing_complaints)):
+            break
     if status:
         raise program_failure(f"{command[0]} failed ({complaint or status}).", row.package)
 

@@ -48,6 +48,8 @@ class Filesystem:
     mkfs_arguments: Callable[[Features], list[str]]
     #: The names of the mount options that bear on what a crash leaves, and that work on an image.
     carried: str
+    #: What mkfs says when it has failed before its first write, for a reason that soon passes.
+    passing_complaints: tuple[str, ...] = ()
     #: Returns the mount options of a directory's filesystem that the mount table does not list.
     unlisted_options: Callable[[Path], list[str]] = lambda directory: []
     #: For each attribute (see chattr) that a directory passes on to its files, the mount option
