@@ -36,7 +36,13 @@ def test_the_oracle_knows_the_textbook_mistakes(name, harm):
     assert harm_of(MUTANTS[name].source) is harm
 
 
-@pytest.mark.parametrize("name", HARMFUL)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.long if harm is Harm.IO_ERROR else ())
+        for name, harm in HARMFUL.items()
+    ],
+)
 def test_a_mutant_that_can_lose_data_is_caught(name, tmp_path):
     assert harm_of(MUTANTS[name].source) is HARMFUL[name]
     answer, printed = crash(MUTANTS[name], tmp_path, ["--fault", HARMFUL[name]])

@@ -18,9 +18,10 @@ def test_the_fixture_passes_a_sound_saver_and_fails_one_with_a_window(assert_cra
 
 def test_the_fixture_fails_what_it_could_not_test(assert_crash_safe):
     with pytest.raises(pytest.fail.Exception, match="untested"):
-        assert_crash_safe(Sound, faults=["power-cut"], engine="live", size="64KiB")
+        assert_crash_safe("durable", faults=["power-cut"], engine="live", size="64KiB")
 
 
+@pytest.mark.long
 def test_the_fixture_asks_about_a_storage_only_if_it_is_given_one(assert_crash_safe, capsys):
     cuts = {"faults": ["power-cut"], "engine": "model", "size": "16KiB"}
     assert_crash_safe("durable", **cuts)

@@ -32,7 +32,7 @@ def details(home, strategy, fault):
     return " ".join(o.detail for o in outcomes(home / "out.jsonl", strategy, fault))
 
 
-@pytest.mark.parametrize("engine", ["live", "model"])
+@pytest.mark.parametrize("engine", ["live", pytest.param("model", marks=pytest.mark.long)])
 def test_kills(home, engine):
     expected = {
         "overwrite": "lost",
@@ -69,6 +69,7 @@ def test_the_trial_is_long_enough_to_rotate(home):
     assert found[name].unsafe
 
 
+@pytest.mark.long
 def test_the_trial_reaches_a_deletion_that_comes_only_now_and_then(home):
     name = "buggy:PrunesInBatches"
     found = crash(home, "kill", name, flags=["--engine", "model"], surveyed=True)

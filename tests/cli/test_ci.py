@@ -16,7 +16,7 @@ from durabench.report.render.junit import junit_xml
 from durabench.system.scratch.folders import clear_leftovers
 from tests.engines.block.subjects import left_behind, require
 from tests.report import canned
-from tests.support.commands import DURABENCH, environment, records
+from tests.support.commands import UNSURVEYED, environment, records
 
 KILLS = ["crash", "--fault", "kill", "--engine", "model", "--size", "16KiB"]
 
@@ -199,7 +199,7 @@ def wait_until_released(folder):
 def test_sigkill_while_an_image_is_mounted_leaves_no_mount_and_no_loop_device(tmp_path):
     flags = ["--fs", "xfs", "--size", "64KiB", "--fault", "none", "--strategy", "waits:Waits"]
     try:
-        kill_on_an_image([*DURABENCH, "run", *flags], tmp_path)
+        kill_on_an_image([*UNSURVEYED, "run", *flags], tmp_path)
         wait_until_released(tmp_path)
     finally:
         cleared = clear_leftovers(tmp_path)

@@ -154,6 +154,7 @@ def test_an_interrupted_run_cleans_up_and_still_reports(tmp_path, number):
     assert (report.returncode, "rename" in report.stdout) == (0, True)
 
 
+@pytest.mark.long
 def test_the_benchmark_suite_gives_the_eight_cells_and_a_report(tmp_path):
     workload = (ROOT / "workloads/matrix.toml").read_text()
     (tmp_path / "w.toml").write_text(

@@ -36,6 +36,7 @@ def test_a_limit_that_leaves_out_a_flush_is_unknown_and_its_command_settles_it(t
     assert durabench(*settling_command(done), cwd=tmp_path, surveyed=False).returncode == 0
 
 
+@pytest.mark.long
 def test_a_limit_that_covers_the_bound_allows_a_pass(tmp_path):
     assert crash(tmp_path, "durable", *CUTS, "--max-states", 250).returncode == 0
 
@@ -47,6 +48,7 @@ def test_a_hole_that_one_filesystem_never_leaves_still_bars_a_pass(tmp_path):
     assert crash(tmp_path, name, *CUTS, "--fs", "ext4", "--format", "numpy").returncode == 0
 
 
+@pytest.mark.long
 def test_the_models_second_opinion_is_given_at_any_size(tmp_path):
     require()
     flags = ("--fault", "power-cut", "--size", "65MiB", "--max-states", 6, "--out", "r.jsonl")
@@ -94,15 +96,19 @@ def test_the_limits_of_a_mount_that_nobody_asked_about_decide_nothing(tmp_path):
         assert crash(mount, "durable", *flags).returncode == 0
 
 
-def test_the_model_is_no_evidence_about_a_filesystem_without_a_journal(tmp_path):
-    def statuses(name, mkfs):
+@pytest.mark.parametrize(
+    ("engine", "without_journal"), [("model", 3), pytest.param("block", 1, marks=pytest.mark.long)]
+)
+def test_the_model_is_no_evidence_about_a_filesystem_without_a_journal(
+    tmp_path, engine, without_journal
+):
+    def status(name, mkfs):
         (tmp_path / name).mkdir()
         with made_target(tmp_path / name, "ext4", mkfs) as target:
-            flags = (target, *CUTS, "--engine")
-            return [crash(tmp_path, "durable", *flags, e).returncode for e in ("model", "block")]
+            return crash(tmp_path, "durable", target, *CUTS, "--engine", engine).returncode
 
-    assert statuses("bare", "-O ^has_journal") == [3, 1]
-    assert statuses("journalled", "") == [0, 0]
+    assert status("bare", "-O ^has_journal") == without_journal
+    assert status("journalled", "") == 0
 
 
 @pytest.mark.parametrize("junit", ["missing/file/r.xml", "r.jsonl", "."])

@@ -26,7 +26,7 @@ CELLS = [
     for filesystem, expected in zip(FILESYSTEMS, row, strict=True)
 ]
 each_share_of_seeds = pytest.mark.parametrize(
-    "seeds", [(0, 1), pytest.param((2, 3, 4), marks=pytest.mark.long)], ids=str
+    "seeds", [(0,), pytest.param((1, 2, 3, 4), marks=pytest.mark.long)], ids=str
 )
 #: Finding a loss within so few states also guards the order of the search.
 STATES = {LOST: 6, ROLLED_BACK: 6, INTACT: 24}

@@ -43,7 +43,15 @@ def real_cuts(subject, name, scratch, states, seed=0):
     return found
 
 
-@pytest.mark.parametrize(("recipe", "filesystems"), spread([*RECIPES, "durable"]))
+def recipe_case(recipe, filesystems):
+    """The recipes that flush only the directory are slow to search, and are in the long suite."""
+    slow = "+dirsync" in recipe and "+fsync" not in recipe and not FULL
+    return pytest.param(recipe, filesystems, marks=pytest.mark.long if slow else ())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "filesystems"), [recipe_case(*case) for case in spread([*RECIPES, "durable"])]
+)
 def test_no_verdict_of_a_real_filesystem_is_missed(tmp_path, recipe, filesystems):
     subject = StrategySubject(resolve(recipe), bank_spec("mixed", 256 * KIB))
     real = [

@@ -208,7 +208,14 @@ def test_every_kind_of_cause_has_its_fix_tried():
     assert repaired | OTHER_KINDS | OF_SCRIPTS | WITHOUT_A_REAL_MOUNT == set(CauseKind)
 
 
-@pytest.mark.parametrize("repair", REPAIRS, ids=lambda r: f"{r.before.__name__}-{r.search[1]}")
+def repair_case(repair):
+    """CI tries the first repair of each kind of cause, and the long suite tries the others."""
+    first = next(other for other in REPAIRS if other.kind is repair.kind)
+    marks = () if repair is first else pytest.mark.long
+    return pytest.param(repair, id=f"{repair.before.__name__}-{repair.search[1]}", marks=marks)
+
+
+@pytest.mark.parametrize("repair", [repair_case(repair) for repair in REPAIRS])
 def test_the_printed_fix_mends_the_saver(repair, tmp_path):
     steps = STEPS.get(repair.kind, 1)
     _, failure = searched(subject_of(repair.before, steps), repair.search, tmp_path)

@@ -15,7 +15,8 @@ from tests.engines.block.subjects import FILESYSTEMS
 from tests.strategies.systems.subjects import assert_intact, verdicts
 
 BANK = bank_spec("mixed", 64 << 10)
-WAYS = ("kill", "io-error", "model cut", *FILESYSTEMS)
+WAYS = ["kill", "io-error", "model cut", "ext4"]
+WAYS += [pytest.param(name, marks=pytest.mark.long) for name in FILESYSTEMS if name not in WAYS]
 STATES = 5
 ORIGINALS = {
     "saver": Verdict.LOST,
