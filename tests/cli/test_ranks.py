@@ -94,21 +94,22 @@ def test_ranks_on_this_host_time_a_background_save(tmp_path):
 
 
 def test_killing_one_rank_catches_a_commit_that_waits_for_no_one(tmp_path):
-    expected = {
-        "buggy:CommitsEarly": "lost",
-        "buggy:NeverCommits": "corrupt",
-        "buggy:CommitsAfterAll": "intact",
-        "durable": "intact",
-    }
-    durabench(
-        *("crash", "--ranks", 2, "--size", "64KiB", "--fault", "kill", "--engine", "live"),
-        *("--max-states", 10, "--out", "out.jsonl", *each("--strategy", *expected)),
-        cwd=tmp_path,
-        surveyed=False,
-    )
-    out = tmp_path / "out.jsonl"
-    assert {name: verdict(out, name, "kill") for name in expected} == expected
-    assert {verdict(out, name, "none") for name in expected} == {"intact"}
+    def check(out, expected, status, *flags):
+        done = durabench(
+            *("crash", "--ranks", 2, "--size", "64KiB", "--fault", "kill", "--engine", "live"),
+            *(*flags, "--out", out, *each("--strategy", *expected)),
+            cwd=tmp_path,
+            surveyed=False,
+        )
+        assert {name: verdict(out, name, "kill") for name in expected} == expected
+        assert {verdict(out, name, "none") for name in expected} == {"intact"}
+        assert done.returncode == status
+
+    # Few states show these bugs, so only a search with no limit is sure to reach one.
+    out = tmp_path / "buggy.jsonl"
+    check(out, {"buggy:CommitsEarly": "lost", "buggy:NeverCommits": "corrupt"}, 1)
+    sound = {"buggy:CommitsAfterAll": "intact", "durable": "intact"}
+    check(tmp_path / "sound.jsonl", sound, 3, "--max-states", 10)
     early = [o for o in outcomes(out, "buggy:CommitsEarly", "kill") if o.verdict == "lost"]
     assert any("on rank 1, which alone was killed" in outcome.point for outcome in early)
     assert any("different steps" in o.detail for o in outcomes(out, "buggy:NeverCommits", "kill"))
