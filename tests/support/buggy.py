@@ -205,6 +205,21 @@ class CommitsEarly(CommitsAfterAll):
         pass
 
 
+class CommitsWithAShortWrite(CommitsAfterAll):
+    """Rank 0 ignores how many bytes of the pointer were written."""
+
+    def save(self, state, step):
+        write_safely(state, self.directory / f"{step}-{dist.get_rank()}.pt")
+        self.wait_for_the_others()
+        if dist.get_rank() == 0:
+            torch.save(step, data := io.BytesIO())
+            with open(self.directory / "latest.tmp", "wb", buffering=0) as file:
+                file.write(data.getvalue())
+                os.fsync(file.fileno())
+            os.replace(file.name, self.directory / "latest.pt")
+            flush_directory(self.directory)
+
+
 class NeverCommits(Sound):
     """For several ranks: each replaces its own file, safely, and alone."""
 

@@ -1,8 +1,8 @@
 """Chooses which calls of a rehearsal to fail, and with which errors."""
 
 import errno
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from durabench.engines.live.attempt import PausedCall
@@ -86,7 +86,8 @@ def plan_errors(cases: list[Case], seed: int, saves_known: bool = True) -> list[
             PlannedError(case, error, required=is_example, saves_judged=2)
             for error in errors[turn + 1 :] + errors[:turn]
         ]
-    firsts[_ERRORS_BEFORE_FULL_DISK:_ERRORS_BEFORE_FULL_DISK] = _full_disks(cases)
+    full_disks = [error for writes in _writes_by_rank(cases) for error in _full_disks(writes)]
+    firsts[_ERRORS_BEFORE_FULL_DISK:_ERRORS_BEFORE_FULL_DISK] = full_disks
     return firsts + others
 
 
@@ -106,13 +107,23 @@ def _kind_in_context(case: Case) -> Hashable:
 
 def _last_writes(cases: list[Case]) -> list[Case]:
     """Return each save's last write to each file. It often comes from a buffer, as the file is closed."""
-    writes = (case for case in cases if case.certain and case.at.call.action == "write")
-    return list({(case.at.save, case.at.call.paths): case for case in writes}.values())
+    return [
+        last
+        for writes in _writes_by_rank(cases)
+        for last in {(case.at.save, case.at.call.paths): case for case in writes}.values()
+    ]
 
 
-def _full_disks(cases: list[Case]) -> Iterator[PlannedError]:
-    """Fill the disk in the last save, and in the first, where the fewest old checkpoints can go."""
-    writes = [case for case in cases if case.certain and case.at.call.action == "write"]
+def _writes_by_rank(cases: list[Case]) -> Iterable[list[Case]]:
+    writes: dict[int | None, list[Case]] = defaultdict(list)
+    for case in cases:
+        if case.certain and case.at.call.action == "write":
+            writes[case.at.id.rank].append(case)
+    return writes.values()
+
+
+def _full_disks(writes: list[Case]) -> Iterator[PlannedError]:
+    """Fill the disk in a rank's last save, and in its first, where the fewest old checkpoints can go."""
     for save in dict.fromkeys(case.at.save for case in writes[-1:] + writes[:1]):
         of_save = [case for case in writes if case.at.save == save]
         longest = max(reversed(of_save), key=lambda case: case.at.call.size_bytes or 0)

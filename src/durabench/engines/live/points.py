@@ -36,7 +36,8 @@ class Case:
 
     at: PausedCall
     role: Role
-    #: What the call does to which paths, with their varying parts masked.
+    #: Which rank makes the call, and what it does to which paths, with their varying parts masked.
+    #: One rank's call never stands for another's, since ranks may run different code.
     kind: Hashable
     #: The kind of its thread's last change in this save. It tells, say, one flush from another.
     follows: Hashable
@@ -63,10 +64,10 @@ def kind_of(call: FileCall) -> Hashable:
 
 
 def cases_of(calls: list[PausedCall], seed: int) -> list[Case]:
-    """Return the cases among all of a rehearsal's calls, in the order of the calls.
+    """Return the cases among all of a rehearsal's calls: save by save, and in each rank by rank.
 
-    Within a save, they go rank by rank. Ranks race each other, so if the order in which their calls
-    arrived counted, the same seed would choose other crash states in each run.
+    Only the cases of one rank are in the order of time. Ranks race each other, so if the order in
+    which their calls arrived counted, the same seed would choose other calls in each run.
     """
     calls = sorted(calls, key=lambda paused: (paused.save, paused.id.rank or 0))
     roles = _roles(calls, random.Random(seed))
@@ -77,7 +78,7 @@ def cases_of(calls: list[PausedCall], seed: int) -> list[Case]:
     for paused in calls:
         if not (role := roles.get(paused.position)):
             continue
-        call, kind = paused.call, kind_of(paused.call)
+        call, kind = paused.call, (paused.id.rank, kind_of(paused.call))
         thread, like = (paused.save, call.notification.thread_id), (paused.save, kind, role)
         certain = paused.saves_ended < last_save
         cases.append(Case(paused, role, kind, last_changes.get(thread), repeats[like], certain))
