@@ -73,9 +73,9 @@ class SearchResult:
         return worst(self.counts)
 
     @property
-    def stopped_at_failure(self) -> bool:
-        """Whether it ended at its first failure, which need not be the worst."""
-        return self.verdict.unsafe and any(trial.ends_at_failure for trial in self.trials.values())
+    def ends_at_failure(self) -> bool:
+        """Whether it was set to end at its first failure, which need not be the worst."""
+        return any(trial.ends_at_failure for trial in self.trials.values())
 
     @property
     def tried(self) -> int:
@@ -145,7 +145,7 @@ class CellResult:
     def may_be_worse(self) -> bool:
         """Whether every search that failed stopped there, and so none looked for a worse failure."""
         failed = [search for search in self.searches if search.verdict.unsafe]
-        return bool(failed) and all(search.stopped_at_failure for search in failed)
+        return bool(failed) and all(search.ends_at_failure for search in failed)
 
     @property
     def modelled(self) -> bool:
